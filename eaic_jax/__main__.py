@@ -1,0 +1,3 @@
+from eaic_jax.cli.app import main
+
+main()

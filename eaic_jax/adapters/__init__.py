@@ -1,0 +1,1 @@
+"""From an NNX module, a Linen module or a function to a Model."""

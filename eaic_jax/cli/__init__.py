@@ -1,0 +1,1 @@
+"""The eaic command: arguments in, report out."""

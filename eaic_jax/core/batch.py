@@ -1,0 +1,114 @@
+"""Some rows of data, checked and in one form."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from eaic_jax.core.errors import EAICError
+
+
+class Batch(NamedTuple):
+    """Weights and trials have the shape of y. So has the offset, or one more axis for the classes."""
+
+    x: Any
+    y: Any
+    weights: Any
+    offset: Any = None
+    trials: Any = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.y)
+
+    def take(self, index: Any) -> "Batch":
+        return jax.tree.map(lambda array: array[index], self)
+
+    def live_rows(self) -> np.ndarray:
+        """The rows that hold an observation."""
+        return np.flatnonzero((self.weights > 0).any(axis=tuple(range(1, self.y.ndim))))
+
+
+def without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def spread(name: str, array: Any, shape: tuple[int, ...]) -> Any:
+    """Give weights, trials or an offset the shape of y, by repeating along trailing axes only.
+
+    NumPy's own rule would pair a weight per row with the columns of a square y.
+    """
+    given = lead = array.shape
+    while len(lead) > 1 and lead[-1] == 1:
+        lead = lead[:-1]
+    if lead == shape[: len(lead)]:
+        padded = array.reshape(lead + (1,) * (len(shape) - len(lead)))
+        return array.__array_namespace__().broadcast_to(padded, shape)
+    if name == "offset" and len(given) > 1 and without_ones(given[:-1]) == without_ones(shape):
+        return array.reshape(shape + given[-1:])
+    raise EAICError(f"{name} has shape {given}, but y has shape {shape}. Give one per row or one per element.")
+
+
+def refuse(bad: np.ndarray, name: str, values: np.ndarray, problem: str, first_row: int = 0) -> None:
+    """Raise if any value is bad, naming the first."""
+    if bad.any():
+        place = np.unravel_index(np.argmax(bad), bad.shape)
+        index = ", ".join(map(str, (place[0] + first_row, *place[1:])))
+        raise EAICError(f"{name}[{index}] is {values[place]:.10g}, {problem}")
+
+
+def _numbers(name: str, values: Any) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise EAICError(f"{name} is not a rectangular array ({error}). Pad it to one shape.") from error
+    if array.dtype.kind not in "biufV" or array.dtype.names:  # bfloat16 is of kind V.
+        raise EAICError(f"{name} holds {array.dtype} values. Encode text and categories as real numbers.")
+    return array.astype(array.dtype.newbyteorder("="), copy=False) if array.dtype.kind != "V" else array
+
+
+def _is_plain_list(node: Any) -> bool:
+    return isinstance(node, list) and bool(node) and (np.isscalar(node[0]) or _is_plain_list(node[0]))
+
+
+def _inputs(x: Any, rows: int) -> Any:
+    def convert(path: Any, leaf: Any) -> Any:
+        name = "x" + jax.tree_util.keystr(path)
+        stays = isinstance(leaf, jax.Array) and any(d.platform != "cpu" for d in leaf.devices())
+        array = leaf if stays else _numbers(name, leaf)
+        if array.shape[:1] != (rows,):
+            raise EAICError(
+                f"{name} has shape {array.shape}, but y has {rows} rows. "
+                "x and y must have the same length along their first axis."
+            )
+        return array
+
+    x = jax.tree.map_with_path(convert, x, is_leaf=_is_plain_list)
+    if not jax.tree.leaves(x):
+        raise EAICError("x is empty. Give an array, or a pytree of arrays, with a row for each row of y.")
+    return x
+
+
+def make_batch(x: Any, y: Any, weights: Any = None, offset: Any = None, trials: Any = None) -> Batch:
+    """Check everything that doesn't depend on the model. A position of weight zero may hold anything."""
+    y = _numbers("y", y)
+    if y.ndim == 0:
+        raise EAICError("y is a single number. Give an array with a row for each example.")
+    y = y.astype(np.float32) if y.dtype.kind == "V" else y.copy()
+
+    def like_y(name: str, values: Any) -> Any:
+        return None if values is None else spread(name, _numbers(name, values).astype(np.float64), y.shape)
+
+    x = _inputs(x, len(y))
+    weights = like_y("weights", 1.0 if weights is None else weights)
+    offset, trials = like_y("offset", offset), like_y("trials", trials)
+    refuse(~np.isfinite(weights) | (weights < 0), "weights", weights, "but weights must be finite, not negative.")
+    live = weights > 0
+    refuse(live & ~np.isfinite(y), "y", y, "which is not finite. Drop that row, or give it weight 0.")
+    if offset is not None:
+        counted = live if offset.ndim == y.ndim else live[..., None]
+        refuse(counted & ~np.isfinite(offset), "offset", offset, "but offsets must be finite.")
+    if trials is not None:
+        whole = np.isfinite(trials) & (trials >= 1) & (trials == np.floor(trials))
+        refuse(live & ~whole, "trials", trials, "but trials must be whole numbers of at least 1.")
+    return Batch(x, y, weights, offset, trials)

@@ -1,0 +1,53 @@
+"""The one error type, and the checks that many arguments share."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class EAICError(ValueError):
+    """Something is wrong with the input. The message names the cause and the fix."""
+
+
+def nearest(word: Any, choices: Iterable[str]) -> str:
+    """A sentence that offers the choices most like a word that matched none."""
+    choices = list(choices)
+    close = difflib.get_close_matches(str(word), choices, n=3) if len(choices) > 8 else []
+    if close:
+        return f"Did you mean {' or '.join(map(repr, close))}?"
+    return f"Choose from {', '.join(map(repr, choices[:8]))}{', ...' if len(choices) > 8 else ''}."
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    if not isinstance(value, str) or value not in choices:
+        raise EAICError(f"{name}={value!r} is not known. {nearest(value, choices)}")
+    return value
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise EAICError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+    return int(value)
+
+
+def non_negative(name: str, value: Any) -> float:
+    try:
+        number = math.nan if isinstance(value, str) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise EAICError(f"{name} must be one finite number that is not negative, but is {value!r}.")
+    return number
+
+
+@contextmanager
+def concerning(subject: str) -> Iterator[None]:
+    """Say which of several models or batches an error is about."""
+    try:
+        yield
+    except EAICError as error:
+        raise EAICError(f"{subject}: {error}") from error.__cause__

@@ -1,0 +1,105 @@
+"""The one kind of model that every verb takes."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from typing import Any
+
+import jax
+import numpy as np
+
+from eaic_jax.core.errors import EAICError
+from eaic_jax.core.family import Family
+from eaic_jax.core.penalty import Penalty
+
+
+class Forward(ABC):
+    """A model's function, without its arrays.
+
+    Forwards compare by value, so that models of one architecture share compiled programs. Their fields are
+    users' objects, which needn't be hashable.
+    """
+
+    kind: str
+
+    @abstractmethod
+    def __call__(self, params: Any, state: Any, x: Any, key: jax.Array, train: bool) -> tuple[Any, Any]:
+        """The output for a batch, and the state after it."""
+
+    @abstractmethod
+    def restore(self, params: Any, state: Any) -> Any:
+        """The object that the adapter was given, holding these arrays."""
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return self is other or (type(self) is type(other) and vars(self) == vars(other))
+        except (TypeError, ValueError):  # A field holds arrays, which have no one truth value.
+            return False
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """Parameters, a forward function and a likelihood family, as one immutable pytree.
+
+    Make one with `from_nnx`, `from_linen` or `from_function`.
+    """
+
+    params: Any
+    state: Any
+    """Arrays that are not parameters, such as BatchNorm statistics."""
+    forward: Forward = dataclasses.field(metadata={"static": True})
+    family: Family = dataclasses.field(metadata={"static": True})
+    penalty: Penalty | None = None
+    """What `train` fitted it under."""
+    diverged: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def is_float64(self) -> bool:
+        """Whether the forward runs in float64: when every parameter is, or JAX is set to."""
+        leaves = jax.tree.leaves(self.params)
+        return bool(jax.enable_x64.value) or all(getattr(a, "dtype", None) == np.float64 for a in leaves)
+
+    def replace(self, **changes: Any) -> "Model":
+        """A copy with other fields, such as `params=`."""
+        return dataclasses.replace(self, **changes)
+
+    def predict(self, x: Any) -> jax.Array:
+        """The linear predictor or logits for a batch, in evaluation mode."""
+        with jax.default_matmul_precision("highest"):
+            return self.forward(self.params, self.state, x, jax.random.key(0), False)[0]
+
+    def to_nnx(self) -> Any:
+        """A new NNX module with these parameters and statistics, in evaluation mode."""
+        return self._restore("nnx")
+
+    def to_variables(self) -> Any:
+        """The Linen variables, for `module.apply`."""
+        return self._restore("linen")
+
+    def _restore(self, kind: str) -> Any:
+        if self.forward.kind != kind:
+            raise EAICError(
+                f"This model came from from_{self.forward.kind}, not from_{kind}. Its arrays are in .params."
+            )
+        return self.forward.restore(self.params, self.state)
+
+    def __repr__(self) -> str:
+        size = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self.params))
+        parts = [self.forward.kind, f"{size:,} parameters", self.family.name]
+        parts += [str(self.penalty)] * (self.penalty is not None) + ["diverged"] * self.diverged
+        return f"Model({', '.join(parts)})"
+
+
+def as_model(model: Any) -> Model:
+    """Refuse anything that isn't a usable Model."""
+    if not isinstance(model, Model):
+        raise EAICError(
+            f"Expected a Model, but got a {type(model).__name__}. "
+            "Wrap it with eaic.from_nnx, eaic.from_linen or eaic.from_function."
+        )
+    if model.diverged:
+        raise EAICError("This model diverged in training. Train it again with a lower learning rate.")
+    return model

@@ -1,0 +1,1 @@
+"""From tensors to sigma and k_eff."""

@@ -1,0 +1,138 @@
+"""Counting arrays in host memory."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from eaic_jax.core.devices import host_device, in_threads, next_power_of_two
+from eaic_jax.counting import host_kernels, moments, tally
+from eaic_jax.counting.bits import Lookup, wide_type
+from eaic_jax.counting.method import FEW, Method, Thresholds
+from eaic_jax.counting.moments import Moments
+from eaic_jax.counting.pieces import Piece
+from eaic_jax.counting.sheets import Sheet, sheets
+from eaic_jax.counting.tally import Block
+
+SMALL = 2**15
+"""Sorting this many values costs less than a kernel call with a table of its own."""
+LARGE_NARROW = 2**17
+"""From this size, a 16-bit tensor repays a histogram of its own."""
+_CELLS = 2**16
+
+
+def _run(kernel: Any, sheet: Sheet, *arguments: Any) -> np.ndarray:
+    # Waiting for the result here frees the thread's buffer for the next sheet.
+    with jax.enable_x64(True), jax.default_device(host_device()):
+        return np.asarray(kernel(sheet.values(), *arguments))
+
+
+class Direct(Method):
+    """A handful of small tensors, which NumPy counts before a kernel could compile."""
+
+    def moments(self) -> Moments:
+        return moments.stack(map(moments.careful, self.arrays))
+
+    def count(self, thresholds: Thresholds) -> Iterator[Block]:
+        for tensor, array in zip(self.tensors, self.arrays, strict=True):
+            yield tally.from_values(tensor, array, None, thresholds.of_pool(thresholds.pools[tensor]))
+
+
+class Coded(Method):
+    """Large tensors of 8 or 16 bits. One histogram of the bits gives sigma and every count."""
+
+    def _sheets(self) -> Iterator[Sheet]:
+        for number, array in enumerate(self.arrays):
+            codes = array.view(f"u{array.itemsize}")
+            yield from sheets([(number, codes)], codes.dtype, most_parts=2)
+
+    def moments(self) -> Moments:
+        def histogram(sheet: Sheet) -> tuple[int, np.ndarray]:
+            return sheet.owners[0], _run(host_kernels.code_histogram, sheet, sheet.blocks)[: host_kernels.CODES]
+
+        self._histograms = []
+        for number, parts in itertools.groupby(in_threads(histogram, self._sheets()), key=lambda done: done[0]):
+            array = self.arrays[number]
+            counts = next(parts)[1].astype(np.int64)
+            for _, more in parts:
+                counts += more
+            counts[0] = array.size - counts.sum()
+            codes = np.flatnonzero(counts != 0)
+            values = codes.astype(f"u{array.itemsize}").view(array.dtype).astype(np.float32)
+            self._histograms.append((values, counts[codes]))
+            self.advance(2 * array.size)
+        return moments.stack(itertools.starmap(moments.weighted, self._histograms))
+
+    def count(self, thresholds: Thresholds) -> Iterator[Block]:
+        for tensor, (values, counts) in zip(self.tensors, self._histograms, strict=True):
+            yield tally.from_values(tensor, values, counts, thresholds.of_pool(thresholds.pools[tensor]))
+
+
+class Packed(Method):
+    """Tensors that widen to one type, packed into sheets: one pass for sigma, and one to count."""
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return wide_type(self.arrays[0].dtype)
+
+    def _over(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[tuple[Sheet, Any]]:
+        for sheet, result in in_threads(work, jobs):
+            self.advance(sum(sheet.rows) * host_kernels.ROW)
+            yield sheet, result
+
+    def moments(self) -> Moments:
+        def measure(sheet: Sheet) -> tuple[Sheet, np.ndarray]:
+            with np.errstate(all="ignore"):
+                return sheet, sheet.by_owner(_run(host_kernels.row_sums, sheet), np.float64)
+
+        sums = np.zeros((len(self.arrays), 3), np.longdouble)
+        for sheet, part in self._over(measure, sheets(enumerate(self.arrays), self._dtype, _CELLS)):
+            np.add.at(sums, sheet.owners, part)
+        smallest = np.finfo(np.float32).tiny.item() ** 2 if self._dtype == np.float32 else np.finfo(float).tiny
+        return moments.from_sums(self.arrays, sums, smallest)
+
+    def count(self, thresholds: Thresholds) -> Iterator[Block]:
+        pieces = list(zip(self.tensors.tolist(), self.arrays, strict=True))
+        if thresholds.size <= FEW:
+            yield from self._compare(pieces, thresholds)
+        elif thresholds.shared and thresholds.size < _CELLS // 32:
+            yield from self._bin(pieces, thresholds, _CELLS // (thresholds.size + 1))
+        else:  # Tensors can't share a sheet's table or its histogram.
+            yield from Direct([p for p in pieces if p[1].size <= SMALL], self.advance).count(thresholds)
+            yield from self._bin([p for p in pieces if p[1].size > SMALL], thresholds, 1)
+
+    def _compare(self, pieces: list[Piece], thresholds: Thresholds) -> Iterator[Block]:
+        def compare(sheet: Sheet) -> tuple[Sheet, np.ndarray]:
+            limits = sheet.by_row(thresholds.few_limits(np.array(sheet.owners), sheet.dtype))
+            return sheet, sheet.by_owner(_run(host_kernels.row_counts, sheet, limits), np.int64)
+
+        for sheet, exceeding in self._over(compare, sheets(pieces, self._dtype, _CELLS)):
+            yield tally.from_exceeding(np.array(sheet.owners), exceeding[:, : thresholds.size])
+
+    def _bin(self, pieces: list[Piece], thresholds: Thresholds, most_parts: int) -> Iterator[Block]:
+        cells = max(_CELLS, next_power_of_two(thresholds.size + 1))
+
+        def histogram(job: tuple[Sheet, Lookup]) -> tuple[Sheet, Block]:
+            sheet, (table, steps, passed) = job
+            parts, bins = len(sheet.parts), len(passed)
+            first_cells = sheet.by_row(np.arange(parts, dtype=np.int32) * bins)
+            counts = _run(host_kernels.bin_histogram, sheet, first_cells, sheet.blocks, table, steps, cells)
+            return sheet, Block(np.array(sheet.owners), passed, counts[: parts * bins].reshape(parts, bins).copy())
+
+        jobs = (
+            (sheet, thresholds.lookup(thresholds.pools[sheet.owners[0]], sheet.dtype))
+            for sheet in sheets(pieces, self._dtype, most_parts)
+        )
+        return (block for _, block in self._over(histogram, jobs))
+
+
+def methods(pieces: list[Piece], advance: Callable[[float], None]) -> list[Method]:
+    if 0 < len(pieces) <= 32 and sum(array.size for _, array in pieces) <= SMALL:
+        return [Direct(pieces, advance)]
+    coded, single, double = [], [], []
+    for piece in pieces:
+        width = piece[1].itemsize
+        (double if width == 8 else coded if width < 4 and piece[1].size >= LARGE_NARROW else single).append(piece)
+    return [kind(held, advance) for kind, held in ((Coded, coded), (Packed, single), (Packed, double)) if held]

@@ -1,0 +1,1 @@
+"""Families, and the log-likelihood of a model on data."""

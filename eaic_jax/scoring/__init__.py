@@ -1,0 +1,1 @@
+"""Score, sweep, prune and compare."""

@@ -1,0 +1,1 @@
+"""Pytrees and Flax objects as named tensors, and which of them are parameters."""

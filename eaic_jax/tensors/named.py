@@ -1,0 +1,127 @@
+"""Any source of parameters as a list of named tensors."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from eaic_jax.core.errors import EAICError
+from eaic_jax.core.model import Model
+from eaic_jax.tensors.selection import Patterns, select
+
+
+def _name(path: Sequence[Any]) -> str:
+    if path and path[-1] == jax.tree_util.GetAttrKey("value"):  # Flax's box around an array.
+        path = path[:-1]
+    return jax.tree_util.keystr(tuple(path), simple=True, separator=".") or "params"
+
+
+def leaf_names(tree: Any) -> list[str]:
+    """Dotted names, in the order of `jax.tree.leaves`."""
+    return [_name(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+@functools.cache
+def _is_float_type(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and dtype.itemsize <= 8
+
+
+def is_parameter(leaf: Any) -> bool:
+    """Whether a leaf holds real floats. Integers, booleans and random keys are never parameters."""
+    dtype = getattr(leaf, "dtype", None)
+    return _is_float_type(dtype) if isinstance(dtype, np.dtype) else isinstance(leaf, float)
+
+
+def is_linen_variables(tree: Any) -> bool:
+    return isinstance(tree, Mapping) and "params" in tree and all(isinstance(v, Mapping) for v in tree.values())
+
+
+def _split(source: Any) -> tuple[Any, Any]:
+    """The tree that holds the parameters, and the tree of what lies beside them."""
+    nnx = sys.modules.get("flax.nnx")  # An NNX object can only exist once that is imported.
+    if isinstance(source, Model):
+        return source.params, None
+    if nnx and isinstance(source, nnx.Module):
+        return nnx.state(source, nnx.Param, ...)
+    if nnx and isinstance(source, nnx.State):
+        if any(isinstance(leaf, nnx.Variable) for _, leaf in nnx.to_flat_state(source)):
+            return nnx.split_state(source, nnx.Param, ...)
+    elif is_linen_variables(source):
+        return source["params"], {name: tree for name, tree in source.items() if name != "params"}
+    elif hasattr(source, "params") and hasattr(source, "opt_state"):
+        return _split(source.params)[0], {"opt_state": source.opt_state}
+    return source, None
+
+
+def _refuse_unreadable(name: str, leaf: Any) -> None:
+    """An array that may hold parameters must not be passed over."""
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic | complex):
+        dtype = getattr(leaf, "dtype", np.dtype(complex))
+        if jnp.issubdtype(dtype, jnp.inexact) or getattr(dtype, "kind", None) in ("O", "V"):
+            raise EAICError(f"{name!r} holds {dtype} values. Parameters must be real floats of 64 bits or fewer.")
+    elif hasattr(leaf, "shape"):
+        raise EAICError(f"{name!r} is a {type(leaf).__name__}. Convert it to a NumPy or JAX array.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensors:
+    """The chosen leaves of a tree. Names are made on first use, since a count seldom needs them."""
+
+    arrays: list[Any]
+    positions: Sequence[int]
+    """Where each array is among the leaves of the tree."""
+    structure: Any
+    excluded: dict[str, str]
+    """The reason for each leaf that was left out."""
+
+    @property
+    def names(self) -> list[str]:
+        return names_at(self.structure, self.positions)
+
+
+def names_at(structure: Any, positions: Sequence[int]) -> list[str]:
+    names = leaf_names(structure.unflatten(range(structure.num_leaves)))
+    return [names[position] for position in positions]
+
+
+def named_tensors(source: Any, include: Patterns = None, exclude: Patterns = None) -> Tensors:
+    tree, beside = _split(source)
+    leaves, structure = jax.tree.flatten(tree)
+    positions = [position for position, leaf in enumerate(leaves) if is_parameter(leaf)]
+    excluded = dict.fromkeys(leaf_names(beside), "state, not a parameter")
+    if len(positions) < len(leaves):
+        for name, leaf in zip(leaf_names(tree), leaves, strict=True):
+            if not is_parameter(leaf):
+                _refuse_unreadable(name, leaf)
+                excluded[name] = "not floating-point"
+    if not any(getattr(leaves[position], "size", 1) for position in positions):
+        raise EAICError(
+            f"This {type(source).__name__} is empty: it has no floating-point parameters. "
+            "Give a pytree of float arrays, an NNX module, Linen variables or a Model."
+        )
+    if include is not None or exclude is not None:
+        names = names_at(structure, positions)
+        chosen = select(names, include, exclude)
+        excluded |= {name: "not selected" for name, kept in zip(names, chosen, strict=True) if not kept}
+        positions = [position for position, kept in zip(positions, chosen, strict=True) if kept]
+        if not any(getattr(leaves[position], "size", 1) for position in positions):
+            raise EAICError(f"include={include!r} and exclude={exclude!r} leave no parameters. Widen them.")
+    arrays = [np.asarray(a) if isinstance(a := leaves[position], float) else a for position in positions]
+    return Tensors(arrays, positions, structure, excluded)
+
+
+def parameters(source: Any, *, include: Patterns = None, exclude: Patterns = None) -> list[tuple[str, Any]]:
+    """The (name, array) pairs that `count` counts.
+
+    Args:
+        source: A pytree of JAX or NumPy arrays, an NNX module or state, Linen variables, a TrainState or a Model.
+        include: Glob patterns. Only parameters that match one are taken.
+        exclude: Glob patterns. Parameters that match one are left out.
+    """
+    tensors = named_tensors(source, include, exclude)
+    return list(zip(tensors.names, tensors.arrays, strict=True))

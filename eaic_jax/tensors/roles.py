@@ -1,0 +1,52 @@
+"""Which parameters are weights, and which of a weight's axes run over one unit's inputs."""
+
+import math
+import re
+from collections.abc import Mapping
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_BIAS_OR_SCALE = re.compile(r"(.*_)?(bias(es)?|intercept|scale|gamma|offset|shift)(_.*|\d*)|b(_.*|\d*)")
+_WEIGHT = re.compile(r"(.*_)?(w|weights?|kernel|embeddings?|coef\w*|beta|theta|slopes?)(_.*|\d*)")
+_NORMALIZATION = re.compile(r".*norm.*|(ln|bn|gn)(_.*|\d*)")
+
+
+def _sibling(name: str, leaf: str) -> str:
+    return name[: name.rfind(".") + 1] + leaf
+
+
+def are_weights(shapes: Shapes) -> list[bool]:
+    """Kernels, embeddings and a linear model's slopes, as against biases, intercepts and scales.
+
+    The name decides first, because attention's biases are matrices and a linear model's slopes are a vector.
+    """
+    has_matrix = any(len(shape) > 1 for shape in shapes.values())
+
+    def is_weight(name: str, shape: tuple[int, ...]) -> bool:
+        *parents, last = name.lower().replace("/", ".").split(".")
+        if _BIAS_OR_SCALE.fullmatch(last) or (last == "beta" and _sibling(name, "gamma") in shapes):
+            return False
+        if len(shape) > 1:
+            return True
+        if last == "negative_slope" or (parents and _NORMALIZATION.fullmatch(parents[-1])):
+            return False
+        return bool(_WEIGHT.fullmatch(last)) or (not has_matrix and math.prod(shape) > 1)
+
+    return [is_weight(name, shape) for name, shape in shapes.items()]
+
+
+def incoming_axes(name: str, shapes: Shapes) -> tuple[int, ...]:
+    """The axes of a weight that feed one unit. Flax puts the units last.
+
+    A layer's bias has one entry per unit, so it reveals attention's (heads, features) and stacked layers.
+    """
+    shape = shapes[name]
+    bias = shapes.get(_sibling(name, "bias"), ())
+    if 0 < len(bias) < len(shape):
+        for stacked in range(len(bias)):
+            units = len(bias) - stacked
+            if bias == shape[:stacked] + shape[-units:]:
+                return tuple(range(stacked, len(shape) - units))
+    if len(shape) == 3 and name.split(".")[-2:-1] in (["query"], ["key"], ["value"]):
+        return (0,)
+    return tuple(range(len(shape) - 1 if len(shape) > 1 else len(shape)))
