@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 CRITERIA = ("aic", "aicc", "bic", "eaic")
+TIE = 1e-6
+"""Criteria this close are equal."""
 ZERO_RESIDUAL = "zero residual"
 ZERO_RESIDUAL_NOTE = "The model fits its data exactly, so its likelihood is unbounded and no criterion applies."
 

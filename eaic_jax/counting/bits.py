@@ -43,15 +43,12 @@ def limit_bits(h: np.ndarray, dtype: Any) -> np.ndarray:
 class Table(NamedTuple):
     """Finds how many limits lie below a magnitude, in about one lookup however many there are.
 
-    The smallest limit, often 0 and far from the rest, is compared on its own. The span of the others is cut
-    into equal buckets of bits. A bucket's entry is such that adding the magnitude carries into the next bin
-    exactly when it exceeds the first limit in the bucket. Any further limits there are found by bisection.
+    The top bits of a magnitude pick a bucket. The bucket's entry is such that adding the low bits carries into
+    the next bin exactly when they exceed its first limit. Any further limits in it are found by bisection.
     """
 
     entries: Any
     limits: Any
-    bounds: Any
-    """The smallest limit, the start and the span of the buckets, and the bits in a bucket."""
 
 
 class Lookup(NamedTuple):
@@ -62,40 +59,38 @@ class Lookup(NamedTuple):
     """For each bin, how many of the thresholds its values exceed."""
 
 
+def _low_bits(dtype: np.dtype, buckets: int) -> int:
+    return 8 * dtype.itemsize - buckets.bit_length()
+
+
 def make_lookup(limits: np.ndarray) -> Lookup:
     """For limits in ascending order, which may repeat."""
     distinct, firsts = np.unique(limits, return_index=True)
-    buckets = max(2**14, next_power_of_two(2 * len(limits)))
-    rest = distinct[1:]
-    start = int(distinct[min(1, len(rest))])
-    span = int(distinct[-1]) + 1 - start
-    shift = (span // buckets).bit_length()
-    keys = (rest - start) >> shift
-    held = np.bincount(keys, minlength=buckets)
-    below = np.cumsum(held) - held
-    entries = (below - np.arange(buckets)) << shift
-    used = np.flatnonzero(held)
-    low_bits = (1 << shift) - 1
-    entries[used] += low_bits - ((rest[below[used]] - start) & low_bits)
-    padded = np.full(buckets + 2, np.iinfo(limits.dtype).max, limits.dtype)
-    padded[: len(rest)] = rest
-    bounds = np.array([distinct[0], start, span, shift], limits.dtype)
-    steps = max(int(held.max()) - 1, 0).bit_length()
-    return Lookup(Table(entries.astype(limits.dtype), padded, bounds), steps, np.append(firsts, len(limits)))
+    room = next_power_of_two(max(len(limits), 2**10))
+    buckets = min(max(32 * room, 2**16), 2**23)
+    shift = _low_bits(limits.dtype, buckets)
+    used, below, held = np.unique(distinct >> shift, return_index=True, return_counts=True)
+    bases = np.append(below, len(distinct)).astype(limits.dtype) << shift
+    entries = np.repeat(bases, np.diff(used, prepend=-1, append=buckets - 1))
+    entries[used] += ~distinct[below] & ((1 << shift) - 1)
+    padded = np.full(2 * room + 2, np.iinfo(limits.dtype).max, limits.dtype)
+    padded[: len(distinct)] = distinct
+    return Lookup(Table(entries, padded), int(held.max() - 1).bit_length(), np.append(firsts, len(limits)))
 
 
-def _take(array: jax.Array, index: jax.Array) -> jax.Array:
+def take(array: jax.Array, index: jax.Array) -> jax.Array:
+    """`array[index]`, without the cost of checking or wrapping the indices."""
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def bin_of(bits: jax.Array, table: Table, steps: int) -> jax.Array:
     """How many distinct limits lie below each magnitude."""
-    smallest, start, span, shift = (table.bounds[i] for i in range(4))
-    within = lax.clamp(jnp.zeros_like(span), bits - start, span)
-    found = ((_take(table.entries, (within >> shift).astype(jnp.int32)) + within) >> shift).astype(jnp.int32)
+    shift = _low_bits(bits.dtype, len(table.entries))
+    entry = take(table.entries, (bits >> shift).astype(jnp.int32))
+    found = ((entry + (bits & ((1 << shift) - 1))) >> shift).astype(jnp.int32)
     for step in reversed(range(steps)):
-        found += (bits > _take(table.limits, found + (2**step - 1))).astype(jnp.int32) << step
-    return found + (bits > smallest).astype(jnp.int32)
+        found += (bits > take(table.limits, found + (2**step - 1))).astype(jnp.int32) << step
+    return found
 
 
 def add_ones(histogram: jax.Array, cells: jax.Array, mode: str = "promise_in_bounds") -> jax.Array:

@@ -66,7 +66,7 @@ class OnDevice(Method):
         sums = np.zeros((len(self.arrays), 3), np.longdouble)
         for call, parts in self._launch(np.zeros(len(self.arrays)), lambda _, arrays: device_kernels.sums(arrays)):
             sums[call] = np.add.reduceat(parts.astype(np.longdouble).sum(axis=1), [0, 2, 4], axis=1)
-        return moments.from_sums(self.arrays, sums, float(np.finfo(np.float32).tiny))
+        return moments.from_sums(self.arrays, sums[:, :2], float(np.finfo(np.float32).tiny), sums[:, 2] == 0)
 
     def count(self, thresholds: Thresholds) -> Iterator[Block]:
         pools = thresholds.pools[self.tensors]

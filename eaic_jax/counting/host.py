@@ -50,7 +50,7 @@ class Coded(Method):
 
     def moments(self) -> Moments:
         def histogram(sheet: Sheet) -> tuple[int, np.ndarray]:
-            return sheet.owners[0], _run(host_kernels.code_histogram, sheet, sheet.blocks)[: host_kernels.CODES]
+            return sheet.owners[0], _run(host_kernels.code_histogram, sheet, sheet.blocks)
 
         self._histograms = []
         for number, parts in itertools.groupby(in_threads(histogram, self._sheets()), key=lambda done: done[0]):
@@ -87,7 +87,7 @@ class Packed(Method):
             with np.errstate(all="ignore"):
                 return sheet, sheet.by_owner(_run(host_kernels.row_sums, sheet), np.float64)
 
-        sums = np.zeros((len(self.arrays), 3), np.longdouble)
+        sums = np.zeros((len(self.arrays), 2), np.longdouble)
         for sheet, part in self._over(measure, sheets(enumerate(self.arrays), self._dtype, _CELLS)):
             np.add.at(sums, sheet.owners, part)
         smallest = np.finfo(np.float32).tiny.item() ** 2 if self._dtype == np.float32 else np.finfo(float).tiny
@@ -117,7 +117,7 @@ class Packed(Method):
         def histogram(job: tuple[Sheet, Lookup]) -> tuple[Sheet, Block]:
             sheet, (table, steps, passed) = job
             parts, bins = len(sheet.parts), len(passed)
-            first_cells = sheet.by_row(np.arange(parts, dtype=np.int32) * bins)
+            first_cells = sheet.by_row((np.arange(parts) * bins).astype(np.uint16))
             counts = _run(host_kernels.bin_histogram, sheet, first_cells, sheet.blocks, table, steps, cells)
             return sheet, Block(np.array(sheet.owners), passed, counts[: parts * bins].reshape(parts, bins).copy())
 

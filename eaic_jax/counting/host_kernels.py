@@ -14,19 +14,17 @@ from eaic_jax.counting.bits import Table, add_ones, bin_of, magnitude_bits, sum_
 
 ROW = 256
 BLOCK_ROWS = 32
-SPARE_CELLS = 16
-CODES = 2**16
+_SPARE_CELLS = 16
+_SPARE_CODE = 0x7FF0  # NaN in both float16 and bfloat16.
 _LANE = 32  # XLA unrolls and vectorizes a float sum of this length; a longer one runs serially.
 
 
 @jax.jit
 def row_sums(sheet: jax.Array) -> jax.Array:
-    """For each row, in float64: the sum, the sum of squares, and a number that is 0 only if every value is."""
-    lanes = sheet.reshape(-1, _LANE)
-    values, bits = lanes.astype(jnp.float64), magnitude_bits(lanes)
-    start = (jnp.float64(0), jnp.float64(0), jnp.zeros((), bits.dtype))
-    sums = lax.reduce((values, values * values, bits), start, lambda a, b: (a[0] + b[0], a[1] + b[1], a[2] | b[2]), (1,))
-    return jnp.stack(sum_together([s.astype(jnp.float64).reshape(len(sheet), -1) for s in sums], (1,)))
+    """The sum and the sum of squares of each row, in float64."""
+    lanes = sheet.reshape(-1, _LANE).astype(jnp.float64)
+    sums = sum_together([lanes, lanes * lanes], (1,))
+    return jnp.stack(sum_together([each.reshape(len(sheet), -1) for each in sums], (1,)))
 
 
 @jax.jit
@@ -37,11 +35,9 @@ def row_counts(sheet: jax.Array, limits: jax.Array) -> jax.Array:
 
 
 def _block(array: jax.Array, number: jax.Array) -> jax.Array:
-    return lax.dynamic_slice_in_dim(array, number * BLOCK_ROWS, BLOCK_ROWS, allow_negative_indices=False)
-
-
-def _spare(cells: int) -> jax.Array:
-    return cells + (lax.broadcasted_iota(jnp.int32, (BLOCK_ROWS, ROW), 1) & (SPARE_CELLS - 1))
+    size = BLOCK_ROWS * ROW
+    # Flat, because XLA recovers two indices from one by division, which stops it from vectorizing.
+    return lax.dynamic_slice_in_dim(array.reshape(-1), number * size, size, allow_negative_indices=False)
 
 
 @functools.partial(jax.jit, static_argnames=("steps", "cells"))
@@ -49,21 +45,30 @@ def bin_histogram(
     sheet: jax.Array, first_cells: jax.Array, blocks: jax.Array, table: Table, steps: int, cells: int
 ) -> jax.Array:
     """Histograms of the nonzero values over a table's bins. Each row's starts at its entry of `first_cells`."""
+    first_cells = jnp.repeat(first_cells, ROW)
 
     def add(number: jax.Array, histogram: jax.Array) -> jax.Array:
         bits = magnitude_bits(_block(sheet, number))
-        found = bin_of(bits, table, steps) + _block(first_cells, number)[:, None]
-        return add_ones(histogram, jnp.where(bits == 0, _spare(cells), found))
+        spare = cells + (lax.iota(jnp.int32, len(bits)) & (_SPARE_CELLS - 1))
+        found = bin_of(bits, table, steps) + _block(first_cells, number)
+        return add_ones(histogram, jnp.where(bits == 0, spare, found))
 
-    return lax.fori_loop(jnp.int32(0), blocks, add, jnp.zeros(cells + SPARE_CELLS, jnp.int32))
+    return lax.fori_loop(jnp.int32(0), blocks, add, jnp.zeros(cells + _SPARE_CELLS, jnp.int32))
 
 
 @jax.jit
 def code_histogram(sheet: jax.Array, blocks: jax.Array) -> jax.Array:
-    """How often each nonzero bit pattern of an 8-bit or 16-bit type occurs: the exact distribution."""
+    """How often each nonzero bit pattern of an 8-bit or 16-bit type occurs: the exact distribution.
+
+    Indices of 16 bits are the fastest, so the spare cells are borrowed from the codes of NaN, and a real NaN
+    among them is moved to the code below.
+    """
 
     def add(number: jax.Array, histogram: jax.Array) -> jax.Array:
-        codes = _block(sheet, number).astype(jnp.int32)
-        return add_ones(histogram, jnp.where(codes == 0, _spare(CODES), codes))
+        codes = _block(sheet, number).astype(jnp.uint16)
+        lane = lax.iota(jnp.uint16, len(codes)) & (_SPARE_CELLS - 1)
+        codes = jnp.where((codes & (2**16 - _SPARE_CELLS)) == _SPARE_CODE, _SPARE_CODE - 1, codes)
+        return add_ones(histogram, jnp.where(codes == 0, _SPARE_CODE + lane, codes))
 
-    return lax.fori_loop(jnp.int32(0), blocks, add, jnp.zeros(CODES + SPARE_CELLS, jnp.int32))
+    histogram = lax.fori_loop(jnp.int32(0), blocks, add, jnp.zeros(2**16, jnp.int32))
+    return histogram.at[_SPARE_CODE : _SPARE_CODE + _SPARE_CELLS].set(0)

@@ -68,17 +68,18 @@ def careful(array: Any) -> tuple[Any, Any, Any]:
     return size[0], mean[0], spread[0]
 
 
-def from_sums(arrays: list[Any], sums: np.ndarray, smallest_square: float) -> Moments:
-    """Each array's moments from its row of `sums`: of the values, of their squares, and of those not zero.
+def from_sums(arrays: list[Any], sums: np.ndarray, smallest_square: float, all_zero: Any = None) -> Moments:
+    """Each array's moments from its row of `sums`: of the values, and of their squares.
 
-    Squares under `smallest_square` may have been lost.
+    Squares under `smallest_square` may have been lost. `all_zero` marks the arrays where none were.
     """
     size = np.array([array.size for array in arrays], np.int64)
-    total, squares, nonzero = sums.astype(_EXTENDED).T
+    total, squares = sums.T
     mean = total / size
     spread = squares - total * mean
     trusted = np.isfinite(spread) & (spread * _WORST_CANCELLATION > squares)
     trusted &= squares > size * _EXTENDED(smallest_square) * 2**50
-    for i in np.flatnonzero(~trusted & (nonzero > 0)):
-        _, mean[i], spread[i] = careful(arrays[i])
+    for i in np.flatnonzero(~trusted):
+        if squares[i] != 0 or (arrays[i].any() if all_zero is None else not all_zero[i]):
+            _, mean[i], spread[i] = careful(arrays[i])
     return Moments(size, mean, spread)

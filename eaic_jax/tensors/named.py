@@ -37,6 +37,10 @@ def is_parameter(leaf: Any) -> bool:
     return _is_float_type(dtype) if isinstance(dtype, np.dtype) else isinstance(leaf, float)
 
 
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def is_linen_variables(tree: Any) -> bool:
     return isinstance(tree, Mapping) and "params" in tree and all(isinstance(v, Mapping) for v in tree.values())
 

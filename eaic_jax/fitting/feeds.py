@@ -1,0 +1,107 @@
+"""Running groups of members through an epoch of data, in memory or from a loader."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from eaic_jax.core.batch import Batch
+from eaic_jax.core.data import Data
+from eaic_jax.core.devices import in_threads
+from eaic_jax.core.errors import EAICError, whole_number
+from eaic_jax.core.model import Model
+from eaic_jax.core.tracing import with_rows
+from eaic_jax.fitting import steps
+from eaic_jax.fitting.groups import Group
+from eaic_jax.likelihood.chunks import in_models_precision
+
+DEFAULT_BATCH_SIZE = 128
+
+
+class Feed:
+    """A loader's batches, as they come. One pass serves every group."""
+
+    def __init__(self, data: Data, model: Model, place: Callable[[Any], Any], threads: int) -> None:
+        self._data, self._model, self._place, self._threads = data, model, place, threads
+        self._float64 = model.is_float64
+        self.steps = data.batch_count
+
+    @property
+    def scale(self) -> float:
+        """One factor for every batch, so that each observation weighs the same however batches differ."""
+        return self.steps / self._data.n
+
+    def _placed(self, batch: Batch) -> Batch:
+        with jax.enable_x64(self._float64):
+            return self._place(batch._replace(x=in_models_precision(self._model, batch.x)))
+
+    @staticmethod
+    def _live(batch: Batch) -> Batch:
+        """Without the rows of weight 0, which may hold anything and would reach BatchNorm and the gradient."""
+        rows = batch.live_rows()
+        return batch if len(rows) == batch.rows else batch.take(rows)
+
+    def example(self) -> Batch:
+        """Stand-ins for the largest batch."""
+        largest = max(self._data.batches(), key=lambda batch: sum(leaf.size for leaf in jax.tree.leaves(batch)))
+        return with_rows(self._placed(largest.take(slice(1))), largest.rows)
+
+    def epoch(self, groups: Sequence[Group], number: int, advance: Callable[[float], None]) -> Iterator[Any]:
+        """Train each group for an epoch, and yield its members' loss at each step."""
+        losses: list[list[Any]] = [[] for _ in groups]
+        for batch in self._data.batches():
+            placed = self._placed(self._live(batch))
+
+            def step(group: Group, batch: Batch = placed) -> Any:
+                return group.run(steps.step, batch, self.scale)
+
+            for group, seen, loss in zip(groups, losses, in_threads(step, groups, self._threads), strict=True):
+                seen.append(loss)
+                advance(len(group.names) / self.steps)
+        return (np.stack(seen, axis=-1) for seen in losses)
+
+
+class MemoryFeed(Feed):
+    """Data on the device, reshuffled each epoch by each member's seed, so that an epoch is one compiled call."""
+
+    def __init__(self, data: Data, model: Model, place: Callable[[Any], Any], threads: int, batch_size: int) -> None:
+        super().__init__(data, model, place, threads)
+        assert data.in_memory
+        self._batch = self._placed(self._live(data.in_memory))
+        self.steps = math.ceil(self._batch.rows / batch_size)
+        self._size = math.ceil(self._batch.rows / self.steps)
+        self._real = place(self._dealt(np.arange(self.steps * self._size) < self._batch.rows))
+
+    def _dealt(self, rows: np.ndarray) -> np.ndarray:
+        """Rows dealt out to the steps in turn. No batch is much smaller than the rest, and each has the same shape."""
+        return np.ascontiguousarray(np.resize(rows, (self._size, self.steps)).T)
+
+    def example(self) -> Batch:
+        return with_rows(self._batch, self._size)
+
+    def epoch(self, groups: Sequence[Group], number: int, advance: Callable[[float], None]) -> Iterator[Any]:
+        @functools.cache
+        def order(seed: int) -> np.ndarray:
+            return self._dealt(np.random.default_rng([seed, number]).permutation(self._batch.rows).astype(np.int32))
+
+        def run(group: Group) -> Any:
+            if self._threads == 1:
+                list(in_threads(order, set(group.seeds)))
+            orders = np.stack([order(seed) for seed in group.seeds]) if group.stacked else order(group.seeds[0])
+            return group.run(steps.epoch, orders, self._real, self._batch, self.scale)
+
+        for group, losses in zip(groups, in_threads(run, groups, self._threads), strict=True):
+            advance(len(group.names))
+            yield losses
+
+
+def make_feed(data: Data, model: Model, place: Callable[[Any], Any], threads: int, batch_size: int | None) -> Feed:
+    if data.in_memory:
+        size = DEFAULT_BATCH_SIZE if batch_size is None else whole_number("batch_size", batch_size)
+        return MemoryFeed(data, model, place, threads, size)
+    if batch_size is not None:
+        raise EAICError("A loader's batches are used as they come. Leave batch_size out, and set it in the loader.")
+    return Feed(data, model, place, threads)

@@ -1,0 +1,75 @@
+"""Members that train in one compiled call, and how many of them fit on a device."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from eaic_jax.core.batch import Batch
+from eaic_jax.core.tracing import intermediates
+from eaic_jax.fitting import steps
+from eaic_jax.fitting.steps import Member, Recipe
+from eaic_jax.likelihood.chunks import running_users_code
+from eaic_jax.tensors.named import is_key
+
+_USABLE_SHARE = 0.8
+_ASSUMED_MEMORY = 2**32
+
+
+def _stack(*leaves: Any) -> Any:
+    return jnp.stack(leaves) if is_key(leaves[0]) else np.stack(jax.device_get(leaves))
+
+
+class Group:
+    """One member, or several stacked under vmap."""
+
+    def __init__(self, recipe: Recipe, members: dict[str, Member], place: Callable[[Any], Any], float64: bool) -> None:
+        self.names = list(members)
+        self.seeds = [int(member.seed) for member in members.values()]
+        self.stacked = len(members) > 1
+        self._recipe, self._float64 = recipe, float64
+        with jax.enable_x64(float64), running_users_code("Starting the optimizer"):
+            joined = jax.tree.map(_stack, *members.values()) if self.stacked else members[self.names[0]]
+            self._member: Member = steps.start(recipe, self.stacked, place(joined))
+
+    def run(self, kernel: Any, *arguments: Any) -> np.ndarray:
+        """Advance by a step or an epoch. The losses have a row for each member."""
+        with jax.enable_x64(self._float64), running_users_code("A training step"):
+            self._member, losses = kernel(self._recipe, self.stacked, self._member, *arguments)
+            return np.asarray(losses) if self.stacked else np.asarray(losses)[None]
+
+    def _unstacked(self, tree: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(tree)
+        fetched = [leaf if is_key(leaf) else np.asarray(leaf) for leaf in leaves]
+        if not self.stacked:
+            return [structure.unflatten(fetched)]
+        return [structure.unflatten([leaf[i] for leaf in fetched]) for i in range(len(self.names))]
+
+    def params(self) -> list[Any]:
+        """Each member's, on the host."""
+        return self._unstacked(self._member.params)
+
+    def states(self) -> list[Any]:
+        return self._unstacked(self._member.state)
+
+
+def free_memory(device: Any) -> int:
+    stats = device.memory_stats() or {}
+    return int(_USABLE_SHARE * (stats.get("bytes_limit", _ASSUMED_MEMORY) - stats.get("bytes_in_use", 0)))
+
+
+def most_that_fit(recipe: Recipe, member: Member, batch: Batch, memory: int) -> int:
+    """A cautious number of members to stack: as if a step freed nothing that it computed."""
+    with running_users_code("A training step"):
+        started = steps.start.eval_shape(recipe, False, member)
+        jaxpr = steps.step.trace(recipe, False, started, batch, 1.0).jaxpr
+    values = (*jaxpr.in_avals, *intermediates(jaxpr))
+    return max(memory // sum(math.prod(value.shape) * value.dtype.itemsize for value in values), 1)
+
+
+def split_evenly(names: Sequence[str], most: int) -> list[Sequence[str]]:
+    size = math.ceil(len(names) / math.ceil(len(names) / most))
+    return [names[start : start + size] for start in range(0, len(names), size)]

@@ -1,0 +1,133 @@
+"""Data cut into chunks of a few fixed sizes, which fit the model's activations in a budget."""
+
+import functools
+import math
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from eaic_jax.core.batch import Batch
+from eaic_jax.core.data import Data
+from eaic_jax.core.devices import next_power_of_two
+from eaic_jax.core.errors import EAICError
+from eaic_jax.core.model import Model
+from eaic_jax.core.tracing import intermediates, with_rows
+from eaic_jax.likelihood import kernels
+from eaic_jax.likelihood.checks import check_response
+from eaic_jax.likelihood.terms import output_shape
+
+_PROBE_ROWS = 251  # A prime that no layer is likely to have as a size.
+_MOST_ROWS = 2**14
+_CPU_VALUES = 2**20
+_ACCELERATOR_VALUES = 2**26
+
+
+def _shapes(x: Any) -> Any:
+    return jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", x)
+
+
+@contextmanager
+def running_users_code(what: str) -> Iterator[None]:
+    try:
+        yield
+    except EAICError:
+        raise
+    except Exception as error:
+        raise EAICError(f"{what} failed with {type(error).__name__}: {error}") from error
+
+
+def _trace(model: Model, x: Any) -> Any:
+    with running_users_code(f"The model, traced with a batch of x = {_shapes(x)},"):
+        return kernels.output.trace(model.forward, model.params, model.state, x, np.int32(0))
+
+
+def eta_shape(model: Model, batch: Batch, rows: int) -> tuple[int, ...]:
+    """The shape of eta for that many rows like these. Refuses an output that doesn't match y."""
+    like = with_rows(batch, rows)
+    output = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), _trace(model, like.x).out_info)
+    return output_shape(model.family, output, like)
+
+
+@functools.lru_cache(64)
+def _largest_per_row(jaxpr: Any) -> int:
+    sizes = (math.prod(value.shape) for value in (*jaxpr.in_avals, *intermediates(jaxpr)))
+    return max((size // _PROBE_ROWS for size in sizes if size and size % _PROBE_ROWS == 0), default=1)
+
+
+def in_models_precision(model: Model, x: Any) -> Any:
+    if all(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(model.params)):
+        return jax.tree.map(lambda a: a.astype(np.float64) if jnp.issubdtype(a.dtype, jnp.floating) else a, x)
+    return x
+
+
+class Chunk(NamedTuple):
+    batch: Batch
+    """Padded with rows of weight 0, and in float64 but for x."""
+    first_row: int
+    rows: int
+    """Before the padding."""
+    eta_shape: tuple[int, ...]
+
+
+def _padded(batch: Batch, start: int, size: int) -> Batch:
+    rows = min(size, batch.rows - start)
+    index = np.arange(start, start + size)
+    index[rows:] = start  # Real rows, because zeros can make a model divide by zero.
+    whole = rows == size and not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch.x))
+    x, *response = batch.take(slice(start, start + size) if whole else index)
+    padded = Batch(x, *(None if array is None else array.astype(np.float64) for array in response))
+    padded.weights[rows:] = 0
+    return padded
+
+
+class Chunker:
+    def __init__(self, model: Model, data: Data, batch_size: int | None, on_cpu: bool) -> None:
+        self._model, self._data, self._batch_size = model, data, batch_size
+        self._float64 = model.is_float64
+        size = sum(np.size(leaf) for leaf in jax.tree.leaves(model.params))
+        # Each chunk reads every weight, so a large model needs large chunks.
+        self._budget = max(_CPU_VALUES if on_cpu else _ACCELERATOR_VALUES, size // 4)
+        self._plans: dict[Any, tuple[int, tuple[int, ...]]] = {}
+        self._checked = False
+        self.splits = not (data.in_memory and batch_size and batch_size >= data.rows)
+
+    def _size(self, batch: Batch) -> int:
+        if self._batch_size:
+            return min(self._batch_size, batch.rows if self._data.in_memory else next_power_of_two(batch.rows))
+        per_row = _largest_per_row(_trace(self._model, with_rows(batch.x, _PROBE_ROWS)).jaxpr)
+        most = min(next_power_of_two(self._budget // per_row + 1) // 2 or 1, _MOST_ROWS)
+        even = math.ceil(batch.rows / math.ceil(batch.rows / most))
+        size = next_power_of_two(even)
+        step = size // 8 if self._data.in_memory and size > 256 else size
+        return math.ceil(even / step) * step
+
+    def plan(self, batch: Batch) -> tuple[int, tuple[int, ...]]:
+        """The rows in each of a batch's chunks, and the shape of eta for one."""
+        key = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch))
+        if key not in self._plans:
+            with jax.enable_x64(self._float64):
+                empty = batch.take(slice(0))
+                like = with_rows(empty._replace(x=in_models_precision(self._model, empty.x)), batch.rows)
+                size = self._size(like._replace(y=batch.y))
+                self._plans[key] = size, eta_shape(self._model, like, size)
+        return self._plans[key]
+
+    def __call__(self) -> Generator[Chunk, None, None]:
+        first_row = 0
+        with closing(self._data.batches()) as batches:
+            for batch in batches:
+                size, shape = self.plan(batch)
+                if not self._checked:
+                    check_response(self._model.family, batch, shape, first_row)
+                    self._checked = batch is self._data.in_memory
+                for start in range(0, batch.rows, size):
+                    padded = _padded(batch, start, size)
+                    if padded.weights.any():
+                        with jax.enable_x64(self._float64):
+                            padded = padded._replace(x=in_models_precision(self._model, padded.x))
+                        yield Chunk(padded, first_row + start, min(size, batch.rows - start), shape)
+                first_row += batch.rows

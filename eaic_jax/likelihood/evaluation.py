@@ -1,0 +1,173 @@
+"""Passes of a model, or of variants of it, over data."""
+
+import math
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from eaic_jax.core.batch import Batch
+from eaic_jax.core.data import Data
+from eaic_jax.core.devices import cores, devices_of, host_device, in_threads
+from eaic_jax.core.errors import whole_number
+from eaic_jax.core.model import Model
+from eaic_jax.core.progress import progress
+from eaic_jax.likelihood import checks, kernels
+from eaic_jax.likelihood.chunks import Chunk, Chunker, running_users_code
+from eaic_jax.likelihood.fit import Fit
+
+_MOST_VARIANTS_PER_CALL = 8
+_MOST_STACKED_VALUES = 2**22
+_MOST_KEPT_BYTES = 2**29
+
+
+class Variants(NamedTuple):
+    """Variant i has the parameters `edit(params, shared, settings[i])`."""
+
+    edit: kernels.Edit
+    shared: Any
+    settings: np.ndarray
+
+
+class _Placed(NamedTuple):
+    chunk: Chunk
+    x: Any
+    response: Batch
+
+
+class Evaluator:
+    """One model on one data set. Totals are kept in float64 and added in a fixed order, so they repeat."""
+
+    def __init__(self, model: Model, data: Data, batch_size: int | None = None, measured: bool = False) -> None:
+        devices = devices_of((model.params, model.state))
+        self._device = devices[0] if len(devices) == 1 else None
+        on_cpu = devices[0].platform == "cpu"
+        # Programs that span devices can deadlock if two threads launch them in different orders.
+        self._threads = 1 if self._device is None else cores() if on_cpu else 2
+        self._float64_device = host_device() if devices[0].platform == "tpu" else None
+        self._float64 = model.is_float64
+        self._measured = measured
+        self._kept: list[_Placed] | None = None
+        self.data = data
+        self.model = model.replace(params=self.place(model.params), state=self.place(model.state))
+        batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
+        self.chunks = Chunker(self.model, data, batch_size, on_cpu)
+
+    def place(self, tree: Any) -> Any:
+        with jax.enable_x64(self._float64):
+            return jax.device_put(tree, self._device) if self._device else tree
+
+    def _placed(self) -> Generator[_Placed, None, None]:
+        if self._kept is not None:
+            yield from self._kept
+            return
+        with closing(self.chunks()) as chunks:
+            for chunk in chunks:
+                response = chunk.batch._replace(x=None)
+                if self._device:
+                    with jax.enable_x64(True):
+                        response = jax.device_put(response, self._float64_device or self._device)
+                yield _Placed(chunk, self.place(chunk.batch.x), response)
+
+    def keep_chunks(self) -> None:
+        """Hold a modest data set on the device, for the passes to come."""
+        batch = self.data.in_memory
+        if batch and sum(leaf.nbytes for leaf in jax.tree.leaves(batch)) <= _MOST_KEPT_BYTES:
+            self._kept = list(self._placed())
+
+    def _output(self, x: Any, seed: int = 0) -> jax.Array:
+        with jax.enable_x64(self._float64):
+            return kernels.output(self.model.forward, self.model.params, self.model.state, x, np.int32(seed))
+
+    def _sums(self, outputs: jax.Array, count: int, placed: _Placed) -> kernels.Sums:
+        if self._float64_device:  # A TPU has no float64.
+            outputs = jax.device_put(outputs, self._float64_device)
+        with jax.enable_x64(True), running_users_code(f"The {self.model.family.name} family"):
+            return kernels.sums(self.model.family, self._measured, outputs, np.int32(count), placed.response)
+
+    def _check(self, chunk: Chunk, output: jax.Array, row_loss: np.ndarray, first: bool) -> None:
+        def as_eta(output: jax.Array) -> np.ndarray:
+            values = np.asarray(output).reshape(chunk.eta_shape)
+            return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
+
+        family, batch = self.model.family, chunk.batch
+        if np.isinf(row_loss).any():
+            checks.refuse_output(family, batch, as_eta(output), int(np.argmax(row_loss)), chunk.first_row)
+        if first:
+            eta = as_eta(output)
+            if family.labels:
+                checks.check_logits(eta[batch.weights > 0][:256])
+            checks.check_evaluation_mode(
+                lambda x, seed: as_eta(self._output(self.place(x), seed)), batch, eta, self.chunks.splits
+            )
+
+    def fit(self) -> Fit:
+        """One pass of the model as it is. Refuses outputs that aren't finite, or not repeatable."""
+
+        def evaluate(job: tuple[int, _Placed]) -> Any:
+            number, placed = job
+            output = self._output(placed.x)
+            sums = self._sums(output, 1, placed)
+            with jax.enable_x64(True):
+                (row_loss, totals), fixed = jax.device_get((sums, kernels.data_sums(self.model.family, placed.response)))
+            self._check(placed.chunk, output, row_loss[0], number == 0)
+            live = np.flatnonzero(fixed[1])
+            by_row = np.vstack([placed.chunk.first_row + live, row_loss[0, live], fixed[:, live]])
+            return placed.chunk.rows, totals[0], by_row, output.dtype
+
+        totals, parts, epsilon = np.zeros(2), [], 0.0
+        with progress("Scoring", self.data.rows) as advance:
+            for rows, more, by_row, dtype in in_threads(evaluate, enumerate(self._placed()), self._threads):
+                totals += more
+                parts.append(by_row)
+                epsilon = float(np.finfo(np.float64 if dtype == np.float64 else np.float32).eps)
+                advance(rows)
+        rows, row_loss, constant, n, amount, squares = np.hstack(parts)
+        return Fit(
+            family=self.model.family,
+            loss=float(totals[0]),
+            measure=float(totals[1]),
+            n=int(n.sum()),
+            constant=float(constant.sum()),
+            amount=float(amount.sum()),
+            rounding=float(squares.sum()) * (2 * epsilon) ** 2,
+            rows=rows.astype(np.intp),
+            row_loss=row_loss,
+            row_constant=constant,
+            row_n=n,
+        )
+
+    def losses(self, variants: Variants, ceilings: np.ndarray | float = np.inf) -> tuple[np.ndarray, np.ndarray]:
+        """Each variant's loss and measure, in one pass.
+
+        A variant is dropped as soon as its partial loss exceeds its ceiling, and that partial loss is returned.
+        """
+        totals = np.zeros((len(variants.settings), 2))
+
+        def jobs() -> Iterator[tuple[_Placed, np.ndarray, int]]:
+            with closing(self._placed()) as chunks:
+                for placed in chunks:
+                    alive = np.flatnonzero(totals[:, 0] <= ceilings)
+                    if not len(alive):
+                        return
+                    small = math.prod(placed.chunk.eta_shape) * _MOST_VARIANTS_PER_CALL <= _MOST_STACKED_VALUES
+                    stack = _MOST_VARIANTS_PER_CALL if small else 1
+                    calls = max(math.ceil(len(alive) / stack), self._threads * placed.chunk.rows // self.data.rows)
+                    yield from ((placed, some, stack) for some in np.array_split(alive, min(calls, len(alive))))
+
+        def evaluate(job: tuple[_Placed, np.ndarray, int]) -> tuple[np.ndarray, Any, int]:
+            placed, some, stack = job
+            model, settings = self.model, variants.settings[np.resize(some, stack)]
+            with jax.enable_x64(self._float64):
+                outputs = kernels.edited_outputs(
+                    model.forward, variants.edit, model.params, model.state, placed.x, variants.shared, settings, np.int32(len(some))
+                )
+            return some, np.asarray(self._sums(outputs, len(some), placed).totals)[: len(some)], placed.chunk.rows
+
+        with progress("Sweeping", self.data.rows * len(totals)) as advance:
+            for some, more, rows in in_threads(evaluate, jobs() if len(totals) else (), self._threads):
+                totals[some] += more
+                advance(rows * len(some))
+        return totals[:, 0], totals[:, 1]

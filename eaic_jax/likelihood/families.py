@@ -1,0 +1,143 @@
+"""The built-in families, each with its canonical link."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln, logit, xlogy
+
+from eaic_jax.core.errors import EAICError, one_of
+from eaic_jax.core.family import Family
+
+
+def _is_count(y: np.ndarray) -> np.ndarray:
+    return (y >= 0) & (y == np.floor(y))
+
+
+@dataclasses.dataclass(frozen=True)
+class Gaussian(Family):
+    """eta is the mean. The variance is estimated, and several outputs share it."""
+
+    bounded = True
+    dispersion_power = 0.5
+    metric = "mse"
+
+    def loss(self, y: jax.Array, eta: jax.Array) -> jax.Array:
+        return (y - eta) ** 2 / 2
+
+    def constant(self, y: jax.Array) -> jax.Array:
+        return jnp.full_like(y, -math.log(2 * math.pi) / 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Binomial(Family):
+    """eta is the log-odds of a success."""
+
+    trials: Any = 1
+    discrete = bounded = True
+    support = "0 or 1, or with trials= a whole number of successes up to the trials"
+    metric = "accuracy"
+
+    def _saturated(self, y: jax.Array) -> jax.Array:
+        return xlogy(y, y / self.trials) + xlogy(self.trials - y, 1 - y / self.trials)
+
+    def loss(self, y: jax.Array, eta: jax.Array) -> jax.Array:
+        return self._saturated(y) + y * jax.nn.softplus(-eta) + (self.trials - y) * jax.nn.softplus(eta)
+
+    def constant(self, y: jax.Array) -> jax.Array:
+        ways = gammaln(self.trials + 1.0) - gammaln(y + 1) - gammaln(self.trials - y + 1)
+        return self._saturated(y) + jnp.where((y == 0) | (y == self.trials), 0, ways)
+
+    def in_support(self, y: np.ndarray) -> np.ndarray:
+        return _is_count(y) & (y <= self.trials)
+
+    def mean(self, eta: jax.Array) -> jax.Array:
+        return jax.nn.sigmoid(eta)
+
+    def link(self, mean: jax.Array) -> jax.Array:
+        return logit(mean)
+
+    def measure(self, y: jax.Array, eta: jax.Array) -> jax.Array:
+        return jnp.where(eta > 0, y, self.trials - y)
+
+    def with_trials(self, trials: jax.Array | np.ndarray) -> Family:
+        return Binomial(trials)
+
+
+@dataclasses.dataclass(frozen=True)
+class Categorical(Family):
+    """eta has a logit for each class along its last axis, and y is the class."""
+
+    discrete = vector_output = labels = bounded = True
+    support = "whole-number labels from 0"
+    metric = "accuracy"
+
+    def loss(self, y: jax.Array, eta: jax.Array) -> jax.Array:
+        # Selecting by a mask has a cheaper gradient than a gather, which needs a scatter.
+        chosen = jnp.arange(eta.shape[-1]) == y[..., None].astype(jnp.int32)
+        loss = -jnp.where(chosen, jax.nn.log_softmax(eta), 0).sum(axis=-1)
+        return jnp.where((y >= 0) & (y < eta.shape[-1]), loss, jnp.nan)
+
+    def in_support(self, y: np.ndarray) -> np.ndarray:
+        return _is_count(y)
+
+    def mean(self, eta: jax.Array) -> jax.Array:
+        return jax.nn.softmax(eta)
+
+    def link(self, mean: jax.Array) -> jax.Array:
+        return jnp.log(mean)
+
+    def measure(self, y: jax.Array, eta: jax.Array) -> jax.Array:
+        return (jnp.argmax(eta, axis=-1) == y).astype(eta.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Poisson(Family):
+    """eta is the log of the mean."""
+
+    discrete = bounded = True
+    support = "whole numbers that are not negative (for rates, give the counts and offset=log(exposure))"
+    metric = "mse"
+
+    def loss(self, y: jax.Array, eta: jax.Array) -> jax.Array:
+        # In terms of log(mean / y), so that large counts don't cancel.
+        excess = eta - jnp.log(jnp.maximum(y, 1))
+        return jnp.where(y == 0, jnp.exp(excess), y * (jnp.expm1(excess) - excess))
+
+    def constant(self, y: jax.Array) -> jax.Array:
+        # y log y - y - log y!, whose terms cancel for large y. There Stirling's series is exact to rounding.
+        large = jnp.maximum(y, 1)
+        series = 1 / (12 * large) - 1 / (360 * large**3) + 1 / (1260 * large**5)
+        return jnp.where(y < 50, xlogy(y, y) - y - gammaln(y + 1), -jnp.log(2 * math.pi * large) / 2 - series)
+
+    def in_support(self, y: np.ndarray) -> np.ndarray:
+        return _is_count(y)
+
+    def mean(self, eta: jax.Array) -> jax.Array:
+        return jnp.exp(eta)
+
+    def link(self, mean: jax.Array) -> jax.Array:
+        return jnp.log(mean)
+
+
+FAMILIES = {family.name: family for family in (Gaussian(), Binomial(), Categorical(), Poisson())}
+
+
+def as_family(family: str | Family) -> Family:
+    if isinstance(family, str):
+        return FAMILIES[one_of("family", family.lower(), FAMILIES)]
+    if not isinstance(family, Family):
+        raise EAICError(
+            f"family={family!r} is not a family. Give one of {', '.join(map(repr, FAMILIES))}, "
+            "or an instance of your own subclass of eaic.Family."
+        )
+    if type(family).log_density is Family.log_density and type(family).loss is Family.loss:
+        raise EAICError(f"The {family.name} family has no likelihood. Define log_density(self, y, eta).")
+    if not isinstance(family, Hashable):
+        raise EAICError(f"The {family.name} family must be hashable. Use @dataclass(frozen=True).")
+    return copy.copy(family)  # Compiled programs are kept by family, so a later change must not reach it.

@@ -1,0 +1,64 @@
+"""The sums from one pass over the data, and the log-likelihoods that follow from them."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from eaic_jax.core.family import Family
+from eaic_jax.likelihood.terms import best_dispersion, combine
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """The methods take a loss, so they also serve variants of the model on the same data."""
+
+    family: Family
+    loss: float
+    measure: float
+    n: int
+    constant: float
+    amount: float
+    """The sum of weight x trials."""
+    rounding: float
+    """The loss that rounding the outputs alone could cause."""
+    rows: np.ndarray
+    """The rows that hold an observation, to which the next three refer."""
+    row_loss: np.ndarray
+    row_constant: np.ndarray
+    row_n: np.ndarray
+
+    @property
+    def zero_residual(self) -> bool:
+        return bool(self.family.dispersions) and self.loss <= self.rounding
+
+    def dispersion(self, loss: Any) -> Any:
+        return best_dispersion(self.family, loss, self.n)
+
+    def log_likelihood(self, loss: Any, dispersion: Any = None) -> Any:
+        """At the given dispersion, or else at the best."""
+        loss = np.asarray(loss, np.float64)
+        best = dispersion is None
+        with np.errstate(divide="ignore", invalid="ignore"):
+            value = combine(self.family, self.constant, loss, self.n, self.dispersion(loss) if best else dispersion, np.log)
+        # The formula is undefined at its limits: an exact fit, and no fit at all.
+        return np.where(np.isnan(value), np.where(loss == 0, np.inf, -np.inf), value)[()]
+
+    def loss_at(self, log_likelihood: float) -> float:
+        """The inverse of `log_likelihood` at the best dispersion."""
+        if not self.family.dispersions:
+            return self.constant - log_likelihood
+        scale = self.family.dispersion_power * self.n
+        return scale * math.exp(min((self.constant - log_likelihood) / scale - 1, 700))
+
+    def pointwise(self, dispersion: float) -> np.ndarray:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return combine(self.family, self.row_constant, self.row_loss, self.row_n, dispersion, np.log)
+
+    def held_out(self, loss: Any, measure: Any, dispersion: Any) -> dict[str, Any]:
+        """Minus the mean log-likelihood at the training dispersion, and the family's metric."""
+        columns = {"test_loss": -self.log_likelihood(loss, dispersion) / self.n}
+        if self.family.metric:
+            columns[f"test_{self.family.metric}"] = np.where(np.isfinite(loss), measure / self.amount, np.nan)[()]
+        return columns

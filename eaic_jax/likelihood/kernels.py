@@ -1,0 +1,91 @@
+"""The compiled steps of an evaluation.
+
+The model and the family are separate programs, so that the family can run in float64 while the user's code
+keeps its own types.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from eaic_jax.core.batch import Batch
+from eaic_jax.core.family import Family
+from eaic_jax.core.model import Forward
+from eaic_jax.likelihood import terms
+
+Edit = Callable[[Any, Any, jax.Array], Any]
+"""(params, what all the variants share, one variant's setting) -> that variant's params."""
+
+
+def _for_first(count: jax.Array, function: Callable[[jax.Array], Any], inputs: jax.Array) -> Any:
+    """`lax.map` over the first `count` inputs only. One program serves every count, with the same rounding."""
+    if len(inputs) == 1:
+        return jax.tree.map(lambda result: result[None], function(inputs[0]))
+    shapes = jax.eval_shape(function, inputs[0])
+    empty = jax.tree.map(lambda shape: jnp.zeros((len(inputs), *shape.shape), shape.dtype), shapes)
+
+    def fill(i: jax.Array, results: Any) -> Any:
+        return jax.tree.map(lambda stack, result: stack.at[i].set(result), results, function(inputs[i]))
+
+    return lax.fori_loop(jnp.int32(0), count, fill, empty)
+
+
+def _evaluate(forward: Forward, params: Any, state: Any, x: Any, seed: Any) -> Any:
+    # Accelerators would otherwise multiply float32 with 10 bits of precision or fewer.
+    with jax.default_matmul_precision("highest"):
+        return forward(params, state, x, jax.random.key(seed), False)[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def output(forward: Forward, params: Any, state: Any, x: Any, seed: Any) -> Any:
+    """The model's output in evaluation mode, as a stack of one."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], _evaluate(forward, params, state, x, seed))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def edited_outputs(
+    forward: Forward, edit: Edit, params: Any, state: Any, x: Any, shared: Any, settings: jax.Array, count: Any
+) -> jax.Array:
+    """A stack of outputs, one for each variant of the parameters."""
+
+    def variant(setting: jax.Array) -> jax.Array:
+        # The barrier keeps the edit out of the model's own fusions, so that it rounds as `output` does.
+        return _evaluate(forward, lax.optimization_barrier(edit(params, shared, setting)), state, x, 0)
+
+    return _for_first(count, variant, settings)
+
+
+class Sums(NamedTuple):
+    row_loss: Any
+    totals: Any
+    """The loss, which is infinite if any prediction isn't valid, and the family's measure."""
+
+
+def _by_row(values: jax.Array) -> jax.Array:
+    return values.reshape(len(values), -1).sum(axis=1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def sums(family: Family, measured: bool, outputs: jax.Array, count: Any, batch: Batch) -> Sums:
+    def one(output: jax.Array) -> Sums:
+        eta = terms.predictor(family, output, batch)
+        finite = jnp.isfinite(eta).all(axis=-1) if family.vector_output else jnp.isfinite(eta)
+        loss = terms.losses(family, eta, batch)
+        row_loss = _by_row(jnp.where(finite & jnp.isfinite(loss), loss, jnp.inf))
+        measure = terms.measures(family, eta, batch).sum() if measured and family.metric else 0.0
+        return Sums(row_loss, jnp.stack([row_loss.sum(), measure]))
+
+    return _for_first(count, one, outputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def data_sums(family: Family, batch: Batch) -> jax.Array:
+    """What no model changes, by row: the constant, the observations, the weight x trials, and w y^2 / 2."""
+    amount = batch.weights * (1 if batch.trials is None else batch.trials)
+    live = batch.weights > 0
+    observed = [jnp.where(live, values, 0) for values in (1.0, amount, batch.weights * batch.y**2 / 2)]
+    return jnp.stack([_by_row(values) for values in (terms.constants(family, batch), *observed)])

@@ -1,0 +1,115 @@
+"""The terms of a log-likelihood, as pure functions of a batch and a model's output."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from eaic_jax.core.batch import Batch, spread, without_ones
+from eaic_jax.core.errors import EAICError
+from eaic_jax.core.family import Family
+from eaic_jax.core.model import Model, as_model
+
+
+def _advice(family: Family, given: tuple[int, ...], wanted: tuple[int, ...]) -> str:
+    if family.labels and given == wanted:
+        return "If y is one-hot, give y.argmax(-1). If the model has one logit, use family='binomial'."
+    if not family.vector_output and without_ones(given[:-1]) == without_ones(wanted):
+        return "For a logit per class, use family='categorical'. Otherwise give the model one output."
+    return "Reshape the output or y: they are never broadcast against each other."
+
+
+def output_shape(family: Family, output: Any, batch: Batch) -> tuple[int, ...]:
+    """The shape of eta. The output may differ from it only by axes of length 1."""
+    if not hasattr(output, "shape"):
+        raise EAICError(
+            f"The model returned a {type(output).__name__}, not an array. Pick out the linear predictor "
+            "or the logits, with call= for a Flax model."
+        )
+    given, wanted = tuple(output.shape), tuple(batch.y.shape)
+    vector = given[-1:] if family.vector_output else ()
+    if without_ones(given) != without_ones(wanted + vector) or (family.labels and vector in ((), (1,))):
+        needs = "that shape and one more axis" if family.vector_output else "the same shape"
+        raise EAICError(
+            f"For a batch where y has shape {wanted}, the model's output has shape {given}, but the "
+            f"{family.name} family needs {needs}. {_advice(family, given, wanted)}"
+        )
+    if batch.offset is not None and batch.offset.shape != wanted + vector:
+        raise EAICError(f"offset has shape {batch.offset.shape}, but must match the output's {wanted + vector}.")
+    return wanted + vector
+
+
+def predictor(family: Family, output: Any, batch: Batch) -> jax.Array:
+    """eta: the output plus the offset, at the precision of y, and 0 where there is no observation.
+
+    Masking here as well as in the terms keeps a NaN at a padded position out of the gradient.
+    """
+    shape = output_shape(family, output, batch)
+    eta = output.reshape(shape).astype(jnp.promote_types(batch.y.dtype, jnp.float32))
+    if batch.offset is not None:
+        eta += batch.offset
+    live = batch.weights > 0
+    return jnp.where(live[..., None] if family.vector_output else live, eta, 0)
+
+
+def given_trials(family: Family, batch: Batch) -> Family:
+    return family if batch.trials is None else family.with_trials(batch.trials)
+
+
+def _observed(family: Family, values: jax.Array, batch: Batch, factor: Any) -> jax.Array:
+    if jnp.shape(values) != batch.y.shape:
+        raise EAICError(
+            f"The {family.name} family gave values of shape {jnp.shape(values)} for y of shape "
+            f"{batch.y.shape}. It must give one value per observation, without summing."
+        )
+    return jnp.where(batch.weights > 0, factor * values, 0)
+
+
+def losses(family: Family, eta: jax.Array, batch: Batch) -> jax.Array:
+    return _observed(family, given_trials(family, batch).loss(batch.y, eta), batch, batch.weights)
+
+
+def measures(family: Family, eta: jax.Array, batch: Batch) -> jax.Array:
+    return _observed(family, given_trials(family, batch).measure(batch.y, eta), batch, batch.weights)
+
+
+def constants(family: Family, batch: Batch) -> jax.Array:
+    constant = given_trials(family, batch).constant(batch.y)
+    if family.dispersions:  # A weight divides the dispersion.
+        return _observed(family, constant + family.dispersion_power * jnp.log(batch.weights), batch, 1)
+    return _observed(family, constant, batch, batch.weights)
+
+
+def best_dispersion(family: Family, loss: Any, n: Any) -> Any:
+    return loss / (family.dispersion_power * n) if family.dispersions else 1.0
+
+
+def combine(family: Family, constant: Any, loss: Any, n: Any, dispersion: Any, log: Any) -> Any:
+    """The log-likelihood of n observations, from the sums of their constants and losses."""
+    return constant - loss / dispersion - family.dispersion_power * n * log(dispersion)
+
+
+def log_likelihood(
+    model: Model, x: Any, y: Any, weights: Any = None, offset: Any = None, dispersion: Any = None, trials: Any = None
+) -> jax.Array:
+    """The log-likelihood of each observation, shaped like y, and 0 where the weight is.
+
+    With `dispersion=None`, a family that has one takes the value that maximizes the likelihood of these
+    observations. A traced call can check shapes but not values, so a response outside the support gives NaN
+    or a meaningless number.
+    """
+    family = as_model(model).family
+    y = jnp.asarray(y, float)
+
+    def like_y(name: str, values: Any) -> Any:
+        return None if values is None else spread(name, jnp.asarray(values, float), y.shape)
+
+    weights = like_y("weights", 1 if weights is None else weights)
+    batch = Batch(x, y, weights, like_y("offset", offset), like_y("trials", trials))
+    loss = losses(family, predictor(family, model.predict(x), batch), batch)
+    observed = (weights > 0).astype(y.dtype)
+    if dispersion is None:
+        dispersion = best_dispersion(family, loss.sum(), observed.sum())
+    elif not family.dispersions:
+        raise EAICError(f"The {family.name} family has no dispersion. Leave dispersion= out.")
+    return combine(family, constants(family, batch), loss, observed, dispersion, jnp.log)

@@ -1,0 +1,134 @@
+"""One model's thresholds, with the definitions that `sweep` and `find_threshold` share."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from eaic_jax.core.data import Data, as_data
+from eaic_jax.core.errors import EAICError, non_negative
+from eaic_jax.core.model import Model, as_model
+from eaic_jax.core.score import TIE, akaike
+from eaic_jax.counting.counts import count_tensors
+from eaic_jax.counting.grid import make_grid
+from eaic_jax.likelihood.baseline import baseline_loss
+from eaic_jax.likelihood.evaluation import Evaluator, Variants
+from eaic_jax.likelihood.fit import Fit
+from eaic_jax.scoring.masks import make_variants
+from eaic_jax.scoring.pruning import Row, Rule
+from eaic_jax.scoring.thresholding import Importance, default_grid, signed_importance
+from eaic_jax.tensors.named import named_tensors
+from eaic_jax.tensors.selection import Patterns
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    r: Any
+    h: Any
+    sigma: str
+    include: Patterns
+    exclude: Patterns
+    importance: Importance | None
+    tolerance: float
+    batch_size: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Points:
+    """A grid's thresholds and counts: all that a row needs, without the model or the data."""
+
+    r: np.ndarray
+    h: np.ndarray | None
+    k_eff: np.ndarray
+    log_likelihood: float
+    unpruned_k_eff: int
+    rule: Rule
+    """With a column of thresholds for each point."""
+
+    def _row(self, r: float, h: float | None, k_eff: int, pruned: float | None, rule: Rule, **more: Any) -> Row:
+        pruned_eaic = None if pruned is None else akaike(k_eff, pruned)
+        eaic = akaike(k_eff, self.log_likelihood)
+        return Row(None if math.isnan(r) else r, h, k_eff, eaic, pruned, pruned_eaic, rule, **more)
+
+    def row(self, point: int, pruned_log_likelihood: float | None, **held_out: float) -> Row:
+        h = None if self.h is None else float(self.h[point])
+        rule = self.rule._replace(thresholds=self.rule.thresholds[:, point].copy())
+        return self._row(float(self.r[point]), h, int(self.k_eff[point]), pruned_log_likelihood, rule, **held_out)
+
+    def unpruned_row(self, **held_out: float) -> Row:
+        rule = self.rule._replace(thresholds=np.zeros(len(self.rule.positions)), importance=None)
+        h = None if self.h is None else 0.0
+        return self._row(0.0, h, self.unpruned_k_eff, self.log_likelihood, rule, **held_out)
+
+
+class Curve:
+    """Thresholds are nested, so those with equal k_eff share a mask. Masks are numbered by rising k_eff."""
+
+    def __init__(self, model: Model, data: Data, options: Options, many_passes: bool) -> None:
+        self.model, data = as_model(model), as_data(data)
+        self.tolerance = non_negative("tolerance", options.tolerance)
+        grid = make_grid(options.r, options.h, options.sigma)
+        if grid.values.ndim > 1:
+            raise EAICError(f"A sweep's grid has one axis, but this one has shape {grid.values.shape}. Flatten it.")
+        grid = dataclasses.replace(grid, values=grid.values.reshape(-1))
+        tensors = named_tensors(model, options.include, options.exclude)
+        nonzero = int(count_tensors(tensors, make_grid(None, 0)).k_eff)
+        self._own = options.importance is None
+        if options.importance is not None:
+            tensors = signed_importance(options.importance, model, data, tensors)
+        what = "parameters" if self._own else "importance"
+        if options.r is None and options.h is None:
+            grid = default_grid(tensors, grid.per_tensor, what)
+        self._tensors, self.values = tensors, grid.values
+        self.counts = count_tensors(tensors, grid, what)
+
+        self.evaluator = Evaluator(model, data, options.batch_size)
+        if many_passes:
+            self.evaluator.keep_chunks()
+        self.fit: Fit = self.evaluator.fit()
+
+        dispersions = model.family.dispersions
+        shapes = [array.shape for array in tensors.arrays]
+        rule = Rule(tensors.positions, shapes, self.counts.tensor_h, None if self._own else tensors.arrays)
+        log_likelihood = float(self.fit.log_likelihood(self.fit.loss))
+        k_eff = self.counts.k_eff + dispersions
+        self.points = Points(self.counts.r, self.counts.h, k_eff, log_likelihood, nonzero + dispersions, rule)
+        self.mask_k_eff, self._first_points, self.mask_of = np.unique(k_eff, return_index=True, return_inverse=True)
+        self.removes_nothing = self.mask_k_eff - dispersions == (nonzero if self._own else self.counts.k)
+
+    @functools.cached_property
+    def _variants(self) -> Variants:
+        thresholds = self.points.rule.thresholds[:, self._first_points]
+        variants = make_variants(self._tensors.positions, self._tensors.arrays, self._own, thresholds)
+        return variants._replace(shared=self.evaluator.place(variants.shared))
+
+    def variants(self, masks: Any) -> Variants:
+        return self._variants._replace(settings=self._variants.settings[masks])
+
+    def losses(self, evaluator: Evaluator, unpruned: Fit) -> tuple[np.ndarray, np.ndarray]:
+        """The loss and the measure at every point, on the training data or on other data."""
+        loss, measure = (np.full(len(self.mask_k_eff), value) for value in (unpruned.loss, unpruned.measure))
+        masks = np.flatnonzero(~self.removes_nothing)
+        loss[masks], measure[masks] = evaluator.losses(self.variants(masks))
+        return loss[self.mask_of], measure[self.mask_of]
+
+    @functools.cached_property
+    def safe_floor(self) -> float:
+        """The least log-likelihood of a safe threshold."""
+        log_likelihood = self.points.log_likelihood
+        if log_likelihood == math.inf:
+            return log_likelihood
+        amount = self.fit.amount if self.model.family.discrete else self.fit.n
+        gain = log_likelihood - float(self.fit.log_likelihood(baseline_loss(self.evaluator)))
+        return log_likelihood - (self.tolerance * min(amount, gain) if self.tolerance else 0.0)
+
+    def safe_point(self, log_likelihoods: np.ndarray) -> int | None:
+        safe = np.flatnonzero(log_likelihoods >= self.safe_floor)
+        return int(safe[np.argmax(self.values[safe])]) if len(safe) else None
+
+    def lowest_point(self, log_likelihoods: np.ndarray) -> int:
+        eaic = akaike(self.points.k_eff, log_likelihoods)
+        lowest = np.flatnonzero(eaic <= eaic.min() + TIE)
+        return int(lowest[np.argmin(self.values[lowest])])

@@ -1,0 +1,116 @@
+"""`prune`, and the row of a sweep that says how to."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from eaic_jax.core.display import Result, Table, frame
+from eaic_jax.core.errors import EAICError
+from eaic_jax.core.model import Model, as_model
+from eaic_jax.counting.counts import count_tensors
+from eaic_jax.counting.grid import make_grid
+from eaic_jax.scoring.masks import Measures, keeps, make_variants
+from eaic_jax.tensors.named import named_tensors
+from eaic_jax.tensors.selection import Patterns
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Rule(NamedTuple):
+    """Which parameters a row removes."""
+
+    positions: Sequence[int]
+    """Of the leaves that it applies to. The rest have an entry for each."""
+    shapes: list[tuple[int, ...]]
+    thresholds: np.ndarray
+    importance: list[Any] | None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Row(Result):
+    """One threshold of a sweep. It carries its rule, so `prune(model, row)` gives exactly its model."""
+
+    r: float | None
+    """None where h was given and sigma is 0."""
+    h: float | None
+    """None where each tensor has its own."""
+    k_eff: int
+    eaic: float
+    pruned_log_likelihood: float | None
+    pruned_eaic: float | None
+    _rule: Rule = dataclasses.field(compare=False)
+    test_loss: float | None = dataclasses.field(default=None, compare=False)
+    test_accuracy: float | None = dataclasses.field(default=None, compare=False)
+    test_mse: float | None = dataclasses.field(default=None, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_rule"}
+
+    def to_frame(self) -> "pd.DataFrame":
+        return frame({name: [value] for name, value in self.to_dict().items() if value is not None})
+
+    def _tables(self) -> list[Table]:
+        return [Table("Threshold", {name: [value] for name, value in self.to_dict().items()})]
+
+
+@jax.jit
+def _apply(leaves: list[Any], measures: Measures, limits: jax.Array) -> dict[int, Any]:
+    return {
+        position: (jnp.where(keep, leaves[position], jnp.zeros_like(leaves[position])), keep.sum())
+        for position, keep in keeps(leaves, measures, limits).items()
+    }
+
+
+def _pruned(model: Model, rule: Rule) -> tuple[Model, int]:
+    leaves, structure = jax.tree.flatten(model.params)
+    leaves = [np.asarray(leaf) if isinstance(leaf, float) else leaf for leaf in leaves]
+    arrays = rule.importance or [leaves[position] for position in rule.positions]
+    _, measures, limits = make_variants(rule.positions, arrays, not rule.importance, rule.thresholds[:, None])
+    kept = 0
+    with jax.enable_x64(True):  # For float64 leaves, and for counts past 2^31.
+        for position, (leaf, count) in _apply(leaves, measures, limits[0]).items():
+            leaves[position] = leaf if isinstance(leaves[position], jax.Array) else np.array(leaf)
+            kept += int(count)
+    return model.replace(params=structure.unflatten(leaves)), kept
+
+
+def _by_row(model: Model, row: Row) -> Model:
+    shapes = dict(enumerate(map(np.shape, jax.tree.leaves(model.params))))
+    if [shapes.get(position) for position in row._rule.positions] == row._rule.shapes:
+        pruned, kept = _pruned(model, row._rule)
+        if kept + model.family.dispersions == row.k_eff:
+            return pruned
+    raise EAICError("This row comes from a sweep of another model. Sweep this one, or prune it with h=row.h.")
+
+
+def prune(
+    model: Model,
+    row: Row | None = None,
+    *,
+    r: Any = None,
+    h: Any = None,
+    sigma: str = "global",
+    include: Patterns = None,
+    exclude: Patterns = None,
+) -> Model:
+    """A new Model with every `abs(theta) <= h` set to zero.
+
+    Args:
+        row: From `sweep` or `find_threshold` on this model. The result has exactly its likelihood and k_eff.
+        r: One threshold, in place of a row. `h`, `sigma`, `include` and `exclude` are as for `count`.
+    """
+    model = as_model(model)
+    if isinstance(row, Row):
+        if sigma != "global" or any(option is not None for option in (r, h, include, exclude)):
+            raise EAICError("A row carries its own rule. Give prune either a row, or r= or h= with their options.")
+        return _by_row(model, row)
+    if row is not None or (r is None and h is None):
+        raise EAICError(f"prune needs a row of a sweep, such as sweep.safe, or r= or h= by name, but got {type(row).__name__}.")
+    tensors = named_tensors(model, include, exclude)
+    counts = count_tensors(tensors, make_grid(r, h, sigma).single("prune"))
+    return _pruned(model, Rule(tensors.positions, [array.shape for array in tensors.arrays], counts.tensor_h, None))[0]

@@ -1,0 +1,110 @@
+"""`find_threshold`: one row of a sweep, without the whole curve.
+
+No observation's loss is negative, so the loss on part of the data bounds the likelihood. A threshold is
+dropped once that bound shows that it can't be the answer. The answer itself is evaluated just as `sweep` would.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from eaic_jax.core.data import Data
+from eaic_jax.core.errors import one_of
+from eaic_jax.core.model import Model
+from eaic_jax.core.progress import progress
+from eaic_jax.core.score import TIE, akaike
+from eaic_jax.likelihood.evaluation import Evaluator
+from eaic_jax.scoring.curve import Curve, Options
+from eaic_jax.scoring.pruning import Row
+from eaic_jax.scoring.thresholding import Importance
+from eaic_jax.tensors.selection import Patterns
+
+_ROUNDING = 1e-4  # A row's loss may round differently in another batch.
+_SCREEN_SHARE = 8
+
+
+class _Search:
+    def __init__(self, curve: Curve) -> None:
+        self.curve = curve
+        self.log_likelihoods = np.where(curve.removes_nothing, curve.points.log_likelihood, -np.inf)
+        """Of each mask, or minus infinity if it was ruled out or never tried."""
+        self._screen = self._sample(np.argsort(-curve.fit.row_loss), _SCREEN_SHARE)
+
+    def _sample(self, order: np.ndarray, share: int) -> Evaluator | None:
+        """An evaluator for the first of these rows, in whole chunks, if the data is large enough to gain."""
+        evaluator = self.curve.evaluator
+        batch = evaluator.data.in_memory
+        if batch is None or not self.curve.model.family.bounded:
+            return None
+        size, _ = evaluator.chunks.plan(batch)
+        if len(order) < 4 * size:
+            return None
+        rows = self.curve.fit.rows[order[: max(len(order) // share // size, 1) * size]]
+        sample = Evaluator(evaluator.model, Data(*batch.take(rows)), size)
+        sample.keep_chunks()
+        return sample
+
+    def evaluate(self, mask: int, floor: float) -> None:
+        """Find a mask's log-likelihood, unless it turns out to be under the floor.
+
+        The rows that the unpruned model finds hardest hold most of any mask's loss, so they go first.
+        """
+        curve = self.curve
+        if curve.removes_nothing[mask]:
+            return
+        ceiling = curve.fit.loss_at(floor) * (1 + _ROUNDING) + TIE if curve.model.family.bounded else math.inf
+        loss = 0.0
+        for evaluator in filter(None, (self._screen, curve.evaluator)):
+            loss = evaluator.losses(curve.variants([mask]), ceiling)[0][0]
+            if loss > ceiling:
+                return
+        self.log_likelihoods[mask] = curve.fit.log_likelihood(loss)
+
+    def by_promise(self) -> np.ndarray:
+        """The masks in order of their pruned EAIC, as estimated from a few rows. Any order gives the same answer."""
+        curve, fit = self.curve, self.curve.fit
+        sample = self._sample(np.random.default_rng(0).permutation(len(fit.rows)), len(fit.rows))
+        masks = np.arange(len(curve.mask_k_eff))
+        if sample is None:
+            return masks
+        loss = sample.losses(curve.variants(masks))[0] * len(fit.rows) / sample.data.rows
+        return np.argsort(akaike(curve.mask_k_eff, fit.log_likelihood(loss)))
+
+
+def find_threshold(
+    model: Model,
+    data: Data,
+    r: Any = None,
+    *,
+    h: Any = None,
+    pick: str = "safe",
+    tolerance: float = 0.01,
+    importance: Importance | None = None,
+    sigma: str = "global",
+    include: Patterns = None,
+    exclude: Patterns = None,
+    batch_size: int | None = None,
+) -> Row:
+    """The row that `sweep(...).safe` gives, or with `pick="lowest"` that `sweep(...).lowest` gives, but sooner.
+
+    The other arguments are as for `sweep`.
+    """
+    one_of("pick", pick, ("safe", "lowest"))
+    curve = Curve(model, data, Options(r, h, sigma, include, exclude, importance, tolerance, batch_size), True)
+    search = _Search(curve)
+    found, k_eff = search.log_likelihoods, curve.mask_k_eff
+    with progress("Searching", None) as advance:
+        if pick == "safe":
+            for mask in range(len(k_eff)):  # From the largest threshold down: the curve isn't monotone.
+                search.evaluate(mask, curve.safe_floor)
+                advance(1)
+                if found[mask] >= curve.safe_floor:
+                    break
+            point = curve.safe_point(found[curve.mask_of])
+        else:
+            for mask in search.by_promise():
+                search.evaluate(mask, k_eff[mask] - (akaike(k_eff, found).min() + TIE) / 2)
+                advance(1)
+            point = curve.lowest_point(found[curve.mask_of])
+    return curve.points.unpruned_row() if point is None else curve.points.row(point, float(found[curve.mask_of[point]]))
