@@ -23,7 +23,10 @@ class _LinenForward(Forward):
     kind = "linen"
 
     def __call__(self, params: Any, state: Any, x: Any, key: jax.Array, train: bool) -> tuple[Any, Any]:
-        rngs = {"params": jax.random.fold_in(key, 0), "dropout": key}  # Linen draws other streams from "params".
+        rngs = {
+            "params": jax.random.fold_in(key, 0),
+            "dropout": key,
+        }  # Linen draws other streams from "params".
         output, after = self.module.apply(
             self.restore(params, state),
             rngs=rngs,
@@ -48,9 +51,13 @@ def from_linen(
         call: `call(net, x, train)`, as for `from_nnx`. `net` is the module, bound to the variables.
     """
     if not isinstance(module, linen.Module):
-        raise EAICError(f"from_linen needs a linen.Module, but got a {type(module).__name__}. See from_nnx and from_function.")
+        raise EAICError(
+            f"from_linen needs a linen.Module, but got a {type(module).__name__}. See from_nnx and from_function."
+        )
     if not isinstance(variables, Mapping) or "params" not in variables:
-        raise EAICError("variables has no 'params' collection. Give what module.init returns, or {'params': params}.")
+        raise EAICError(
+            "variables has no 'params' collection. Give what module.init returns, or {'params': params}."
+        )
     collections = flax.core.unfreeze(dict(variables))
     params = collections.pop("params")
     named_tensors(params)  # Refuses a module with no parameters.

@@ -27,7 +27,9 @@ class _NnxForward(Forward):
 
     def _module(self, params: Any, state: Any, train: bool) -> Any:
         parts = zip(self.structures, (params, state["rngs"], state["variables"]), strict=True)
-        net = nnx.merge(self.graph, *(structure.unflatten(jax.tree.leaves(tree)) for structure, tree in parts))
+        net = nnx.merge(
+            self.graph, *(structure.unflatten(jax.tree.leaves(tree)) for structure, tree in parts)
+        )
         net.train() if train else net.eval()
         return net
 
@@ -46,7 +48,9 @@ class _NnxForward(Forward):
             return output, state
         # Picked out by path, since a module may have sown new variables.
         after = dict(jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(net))))
-        return output, state | {"variables": jax.tree.map_with_path(lambda path, _: after[path], state["variables"])}
+        return output, state | {
+            "variables": jax.tree.map_with_path(lambda path, _: after[path], state["variables"])
+        }
 
     def restore(self, params: Any, state: Any) -> Any:
         return self._module(*jax.tree.map(jax.numpy.asarray, (params, state)), train=False)
@@ -62,7 +66,9 @@ def from_nnx(net: nnx.Module, family: str | Family, *, call: Call | None = None)
             with a `train`, `training`, `is_training`, `deterministic` or `use_running_average` flag if it has one.
     """
     if not isinstance(net, nnx.Module):
-        raise EAICError(f"from_nnx needs an nnx.Module, but got a {type(net).__name__}. See from_linen and from_function.")
+        raise EAICError(
+            f"from_nnx needs an nnx.Module, but got a {type(net).__name__}. See from_linen and from_function."
+        )
     graph, *states = nnx.split(net, nnx.Param, nnx.RngState, ...)
     params, rngs, variables = map(nnx.to_pure_dict, states)
     named_tensors(params or net)  # Refuses a module with no parameters.

@@ -46,7 +46,9 @@ def spread(name: str, array: Any, shape: tuple[int, ...]) -> Any:
         return array.__array_namespace__().broadcast_to(padded, shape)
     if name == "offset" and len(given) > 1 and without_ones(given[:-1]) == without_ones(shape):
         return array.reshape(shape + given[-1:])
-    raise EAICError(f"{name} has shape {given}, but y has shape {shape}. Give one per row or one per element.")
+    raise EAICError(
+        f"{name} has shape {given}, but y has shape {shape}. Give one per row or one per element."
+    )
 
 
 def refuse(bad: np.ndarray, name: str, values: np.ndarray, problem: str, first_row: int = 0) -> None:
@@ -102,7 +104,9 @@ def make_batch(x: Any, y: Any, weights: Any = None, offset: Any = None, trials: 
     x = _inputs(x, len(y))
     weights = like_y("weights", 1.0 if weights is None else weights)
     offset, trials = like_y("offset", offset), like_y("trials", trials)
-    refuse(~np.isfinite(weights) | (weights < 0), "weights", weights, "but weights must be finite, not negative.")
+    refuse(
+        ~np.isfinite(weights) | (weights < 0), "weights", weights, "but weights must be finite, not negative."
+    )
     live = weights > 0
     refuse(live & ~np.isfinite(y), "y", y, "which is not finite. Drop that row, or give it weight 0.")
     if offset is not None:

@@ -23,7 +23,9 @@ def wide_type(dtype: Any) -> np.dtype:
 
 def widen(x: jax.Array) -> jax.Array:
     if x.dtype == jnp.bfloat16:  # A conversion may flush its subnormals.
-        return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16, jnp.float32)
+        return lax.bitcast_convert_type(
+            lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16, jnp.float32
+        )
     return x.astype(wide_type(x.dtype))
 
 

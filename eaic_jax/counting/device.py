@@ -36,7 +36,9 @@ def worth_compiling(pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
     stay, go = [], []
     for piece in pieces:
         (stay if (piece[1].shape, piece[1].dtype) in kept else go).append(piece)
-    return stay, [(tensor, array) for (tensor, _), array in zip(go, jax.device_get([a for _, a in go]), strict=True)]
+    return stay, [
+        (tensor, array) for (tensor, _), array in zip(go, jax.device_get([a for _, a in go]), strict=True)
+    ]
 
 
 class OnDevice(Method):
@@ -64,7 +66,9 @@ class OnDevice(Method):
 
     def moments(self) -> Moments:
         sums = np.zeros((len(self.arrays), 3), np.longdouble)
-        for call, parts in self._launch(np.zeros(len(self.arrays)), lambda _, arrays: device_kernels.sums(arrays)):
+        for call, parts in self._launch(
+            np.zeros(len(self.arrays)), lambda _, arrays: device_kernels.sums(arrays)
+        ):
             sums[call] = np.add.reduceat(parts.astype(np.longdouble).sum(axis=1), [0, 2, 4], axis=1)
         return moments.from_sums(self.arrays, sums[:, :2], float(np.finfo(np.float32).tiny), sums[:, 2] == 0)
 

@@ -53,7 +53,9 @@ class Coded(Method):
             return sheet.owners[0], _run(host_kernels.code_histogram, sheet, sheet.blocks)
 
         self._histograms = []
-        for number, parts in itertools.groupby(in_threads(histogram, self._sheets()), key=lambda done: done[0]):
+        for number, parts in itertools.groupby(
+            in_threads(histogram, self._sheets()), key=lambda done: done[0]
+        ):
             array = self.arrays[number]
             counts = next(parts)[1].astype(np.int64)
             for _, more in parts:
@@ -90,7 +92,9 @@ class Packed(Method):
         sums = np.zeros((len(self.arrays), 2), np.longdouble)
         for sheet, part in self._over(measure, sheets(enumerate(self.arrays), self._dtype, _CELLS)):
             np.add.at(sums, sheet.owners, part)
-        smallest = np.finfo(np.float32).tiny.item() ** 2 if self._dtype == np.float32 else np.finfo(float).tiny
+        smallest = (
+            np.finfo(np.float32).tiny.item() ** 2 if self._dtype == np.float32 else np.finfo(float).tiny
+        )
         return moments.from_sums(self.arrays, sums, smallest)
 
     def count(self, thresholds: Thresholds) -> Iterator[Block]:
@@ -119,7 +123,9 @@ class Packed(Method):
             parts, bins = len(sheet.parts), len(passed)
             first_cells = sheet.by_row((np.arange(parts) * bins).astype(np.uint16))
             counts = _run(host_kernels.bin_histogram, sheet, first_cells, sheet.blocks, table, steps, cells)
-            return sheet, Block(np.array(sheet.owners), passed, counts[: parts * bins].reshape(parts, bins).copy())
+            return sheet, Block(
+                np.array(sheet.owners), passed, counts[: parts * bins].reshape(parts, bins).copy()
+            )
 
         jobs = (
             (sheet, thresholds.lookup(thresholds.pools[sheet.owners[0]], sheet.dtype))
@@ -134,5 +140,9 @@ def methods(pieces: list[Piece], advance: Callable[[float], None]) -> list[Metho
     coded, single, double = [], [], []
     for piece in pieces:
         width = piece[1].itemsize
-        (double if width == 8 else coded if width < 4 and piece[1].size >= LARGE_NARROW else single).append(piece)
-    return [kind(held, advance) for kind, held in ((Coded, coded), (Packed, single), (Packed, double)) if held]
+        (double if width == 8 else coded if width < 4 and piece[1].size >= LARGE_NARROW else single).append(
+            piece
+        )
+    return [
+        kind(held, advance) for kind, held in ((Coded, coded), (Packed, single), (Packed, double)) if held
+    ]

@@ -47,7 +47,9 @@ def locate(arrays: Sequence[Any]) -> tuple[list[Piece], list[Piece]]:
         if isinstance(array, jax.core.Tracer):
             raise EAICError("This runs on the host, so it can't be traced. Inside jit or vmap, use eaic.ops.")
         if array.is_deleted():
-            raise EAICError("A tensor was deleted, most likely donated to a jitted call. Pass the current ones.")
+            raise EAICError(
+                "A tensor was deleted, most likely donated to a jitted call. Pass the current ones."
+            )
         whole = isinstance(array.sharding, jax.sharding.SingleDeviceSharding)
         for shard in [array] if whole else _shards(array):
             if is_accelerator(shard.device):

@@ -41,7 +41,9 @@ def k_eff(params: Any, h: Any, *, include: Patterns = None, exclude: Patterns = 
     integer = jax.dtypes.canonicalize_dtype(np.int64)
     size = sum(array.size for array in arrays)
     if size > np.iinfo(integer).max:
-        raise EAICError(f"{size:,} parameters can overflow {integer}. Use eaic.count, or enable jax_enable_x64.")
+        raise EAICError(
+            f"{size:,} parameters can overflow {integer}. Use eaic.count, or enable jax_enable_x64."
+        )
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(h))
     h = jnp.asarray(h) if traced else as_thresholds("h", h)
     total = jnp.zeros(h.size, integer)

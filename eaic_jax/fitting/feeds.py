@@ -46,7 +46,9 @@ class Feed:
 
     def example(self) -> Batch:
         """Stand-ins for the largest batch."""
-        largest = max(self._data.batches(), key=lambda batch: sum(leaf.size for leaf in jax.tree.leaves(batch)))
+        largest = max(
+            self._data.batches(), key=lambda batch: sum(leaf.size for leaf in jax.tree.leaves(batch))
+        )
         return with_rows(self._placed(largest.take(slice(1))), largest.rows)
 
     def epoch(self, groups: Sequence[Group], number: int, advance: Callable[[float], None]) -> Iterator[Any]:
@@ -58,7 +60,9 @@ class Feed:
             def step(group: Group, batch: Batch = placed) -> Any:
                 return group.run(steps.step, batch, self.scale)
 
-            for group, seen, loss in zip(groups, losses, in_threads(step, groups, self._threads), strict=True):
+            for group, seen, loss in zip(
+                groups, losses, in_threads(step, groups, self._threads), strict=True
+            ):
                 seen.append(loss)
                 advance(len(group.names) / self.steps)
         return (np.stack(seen, axis=-1) for seen in losses)
@@ -67,7 +71,9 @@ class Feed:
 class MemoryFeed(Feed):
     """Data on the device, reshuffled each epoch by each member's seed, so that an epoch is one compiled call."""
 
-    def __init__(self, data: Data, model: Model, place: Callable[[Any], Any], threads: int, batch_size: int) -> None:
+    def __init__(
+        self, data: Data, model: Model, place: Callable[[Any], Any], threads: int, batch_size: int
+    ) -> None:
         super().__init__(data, model, place, threads)
         assert data.in_memory
         self._batch = self._placed(self._live(data.in_memory))
@@ -85,12 +91,16 @@ class MemoryFeed(Feed):
     def epoch(self, groups: Sequence[Group], number: int, advance: Callable[[float], None]) -> Iterator[Any]:
         @functools.cache
         def order(seed: int) -> np.ndarray:
-            return self._dealt(np.random.default_rng([seed, number]).permutation(self._batch.rows).astype(np.int32))
+            return self._dealt(
+                np.random.default_rng([seed, number]).permutation(self._batch.rows).astype(np.int32)
+            )
 
         def run(group: Group) -> Any:
             if self._threads == 1:
                 list(in_threads(order, set(group.seeds)))
-            orders = np.stack([order(seed) for seed in group.seeds]) if group.stacked else order(group.seeds[0])
+            orders = (
+                np.stack([order(seed) for seed in group.seeds]) if group.stacked else order(group.seeds[0])
+            )
             return group.run(steps.epoch, orders, self._real, self._batch, self.scale)
 
         for group, losses in zip(groups, in_threads(run, groups, self._threads), strict=True):
@@ -98,10 +108,14 @@ class MemoryFeed(Feed):
             yield losses
 
 
-def make_feed(data: Data, model: Model, place: Callable[[Any], Any], threads: int, batch_size: int | None) -> Feed:
+def make_feed(
+    data: Data, model: Model, place: Callable[[Any], Any], threads: int, batch_size: int | None
+) -> Feed:
     if data.in_memory:
         size = DEFAULT_BATCH_SIZE if batch_size is None else whole_number("batch_size", batch_size)
         return MemoryFeed(data, model, place, threads, size)
     if batch_size is not None:
-        raise EAICError("A loader's batches are used as they come. Leave batch_size out, and set it in the loader.")
+        raise EAICError(
+            "A loader's batches are used as they come. Leave batch_size out, and set it in the loader."
+        )
     return Feed(data, model, place, threads)

@@ -26,7 +26,9 @@ def _stack(*leaves: Any) -> Any:
 class Group:
     """One member, or several stacked under vmap."""
 
-    def __init__(self, recipe: Recipe, members: dict[str, Member], place: Callable[[Any], Any], float64: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, members: dict[str, Member], place: Callable[[Any], Any], float64: bool
+    ) -> None:
         self.names = list(members)
         self.seeds = [int(member.seed) for member in members.values()]
         self.stacked = len(members) > 1

@@ -43,7 +43,9 @@ def _k_eff(params: Mapping[str, Any], grid: Grid) -> dict[str, int]:
     return dict(zip(params, census.k_eff(pools).tolist(), strict=True))
 
 
-def record(histories: Mapping[str, History], losses: Mapping[str, np.ndarray], params: Mapping[str, Any], grid: Grid) -> None:
+def record(
+    histories: Mapping[str, History], losses: Mapping[str, np.ndarray], params: Mapping[str, Any], grid: Grid
+) -> None:
     """Add an epoch, from the members' losses at each of its steps and their parameters after it."""
     going = [name for name in losses if not histories[name].broken and np.isfinite(losses[name]).all()]
     k_eff = _k_eff({name: params[name] for name in going}, grid)

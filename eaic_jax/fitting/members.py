@@ -56,12 +56,16 @@ def _refuse_repeats(what: str, values: list[Any]) -> None:
         raise EAICError(f"{what} holds {repeated} twice. Drop one, so that each member has its own name.")
 
 
-def make_entries(make_model: Callable[[jax.Array], Model] | Model, penalties: Any, seeds: Iterable[int]) -> dict[str, Entry]:
+def make_entries(
+    make_model: Callable[[jax.Array], Model] | Model, penalties: Any, seeds: Iterable[int]
+) -> dict[str, Entry]:
     """Every penalty x seed. The penalties of one seed start from the same weights."""
     if not isinstance(seeds, Iterable):
         raise EAICError(f"seeds must list the seeds, such as [{seeds!r}] or range({seeds!r}).")
     named = _named_penalties(penalties)
-    listed = [whole_number("Each seed", seed, 0) for _, seed in zip(range(MOST_MEMBERS + 1), seeds, strict=False)]
+    listed = [
+        whole_number("Each seed", seed, 0) for _, seed in zip(range(MOST_MEMBERS + 1), seeds, strict=False)
+    ]
     if len(listed) * len(named) > MOST_MEMBERS or max(listed, default=0) >= 2**32:
         raise EAICError(f"A population has at most {MOST_MEMBERS:,} members, with seeds below 2^32.")
     _refuse_repeats("seeds", listed)

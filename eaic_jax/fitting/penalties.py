@@ -60,7 +60,9 @@ class _Penalty:
                 return f"{value:.6g}"
             return repr(value[0] if isinstance(value, tuple) and len(value) == 1 else value)
 
-        options = [f"{name}={show(v)}" for name, v in vars(self).items() if name != "strength" and v is not None]
+        options = [
+            f"{name}={show(v)}" for name, v in vars(self).items() if name != "strength" and v is not None
+        ]
         return f"{type(self).__name__}({', '.join([show(self.strength), *options])})"
 
     def _parts(self) -> tuple[Any, Any]:
@@ -106,12 +108,16 @@ class _Penalty:
 
         def init(params: Any) -> PenalizedState:
             leaves = jax.tree.leaves(params)
-            trends = {i: jnp.zeros(jnp.shape(leaves[i])) for i, _, _ in self._covered(params) if sparse is not None}
+            trends = {
+                i: jnp.zeros(jnp.shape(leaves[i])) for i, _, _ in self._covered(params) if sparse is not None
+            }
             return PenalizedState(inner.init(params), jnp.zeros((), jnp.int32), trends)
 
         def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, PenalizedState]:
             if params is None:
-                raise EAICError("A penalized optimizer needs the parameters: call update(grads, state, params).")
+                raise EAICError(
+                    "A penalized optimizer needs the parameters: call update(grads, state, params)."
+                )
             gradients, structure = jax.tree.flatten(updates)
             thetas, covered = jax.tree.leaves(params), list(self._covered(params))
             steps, trends = optax.safe_increment(state.steps), {}
@@ -122,7 +128,9 @@ class _Penalty:
                     gradient += sparsity.subgradient(thetas[i], trends[i], sparse, axes)
                 gradients[i] = gradient.astype(gradients[i].dtype)
             penalized = structure.unflatten(gradients)
-            moves, inner_state = inner.update(penalized, state.inner, params, **self._shifted(extra, params, penalized))
+            moves, inner_state = inner.update(
+                penalized, state.inner, params, **self._shifted(extra, params, penalized)
+            )
             moves, structure = jax.tree.flatten(moves)
             if sparse is not None:
                 for i, _, axes in covered:

@@ -43,7 +43,9 @@ def subgradient(theta: jax.Array, trend: jax.Array, strength: Any, axes: tuple[i
     return jnp.where(size == 0, -trend * cancelled, strength * theta / jnp.where(size > 0, size, 1))
 
 
-def stop_at_zero(theta: jax.Array, move: jax.Array, trend: jax.Array, strength: Any, axes: tuple[int, ...]) -> jax.Array:
+def stop_at_zero(
+    theta: jax.Array, move: jax.Array, trend: jax.Array, strength: Any, axes: tuple[int, ...]
+) -> jax.Array:
     """The move, or the one that lands on zero."""
     within_reach = norm(theta, axes) <= norm(move, axes)
     downhill = (norm(trend, axes) > strength) & (_dot(theta + move, trend, axes) < 0)

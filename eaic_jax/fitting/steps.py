@@ -25,7 +25,11 @@ def _identity(value: Any) -> Any:
 
     Only Optax's own closures are opened: a user's might read a global that has changed.
     """
-    if isinstance(value, types.FunctionType) and value.__closure__ and value.__globals__["__name__"].startswith("optax."):
+    if (
+        isinstance(value, types.FunctionType)
+        and value.__closure__
+        and value.__globals__["__name__"].startswith("optax.")
+    ):
         cells = [cell.cell_contents for cell in value.__closure__]
         if not any(cell is value for cell in cells):
             return value.__code__, _identity(cells), _identity(value.__defaults__)
@@ -47,7 +51,9 @@ class Recipe:
         object.__setattr__(self, "settings", _identity(self.optimizer))
 
     def wrapped(self, penalty: Penalty | None) -> optax.GradientTransformationExtraArgs:
-        return optax.with_extra_args_support(self.optimizer) if penalty is None else penalty.wrap(self.optimizer)
+        return (
+            optax.with_extra_args_support(self.optimizer) if penalty is None else penalty.wrap(self.optimizer)
+        )
 
 
 class Member(NamedTuple):
@@ -59,11 +65,15 @@ class Member(NamedTuple):
     optimizer_state: Any = None
 
 
-def batch_loss(recipe: Recipe, params: Any, state: Any, batch: Batch, key: jax.Array, scale: Any) -> tuple[Any, Any]:
+def batch_loss(
+    recipe: Recipe, params: Any, state: Any, batch: Batch, key: jax.Array, scale: Any
+) -> tuple[Any, Any]:
     """An unbiased estimate of deviance / 2n, where `scale` is the number of steps in an epoch over n."""
     output, state = recipe.forward(params, state, batch.x, key, True)
     batch = batch._replace(y=batch.y.astype(batch.weights.dtype))
-    return terms.losses(recipe.family, terms.predictor(recipe.family, output, batch), batch).sum() * scale, state
+    return terms.losses(
+        recipe.family, terms.predictor(recipe.family, output, batch), batch
+    ).sum() * scale, state
 
 
 def _step(recipe: Recipe, member: Member, batch: Batch, scale: Any) -> tuple[Member, jax.Array]:
@@ -71,10 +81,24 @@ def _step(recipe: Recipe, member: Member, batch: Batch, scale: Any) -> tuple[Mem
     loss_at = functools.partial(batch_loss, recipe, state=member.state, batch=batch, key=key, scale=scale)
     (loss, state), gradient = jax.value_and_grad(loss_at, has_aux=True)(member.params)
     moves, optimizer_state = recipe.wrapped(member.penalty).update(
-        gradient, member.optimizer_state, member.params, value=loss, grad=gradient, value_fn=lambda p: loss_at(p)[0]
+        gradient,
+        member.optimizer_state,
+        member.params,
+        value=loss,
+        grad=gradient,
+        value_fn=lambda p: loss_at(p)[0],
     )
-    after = Member(optax.apply_updates(member.params, moves), state, member.penalty, member.seed, member.steps + 1, optimizer_state)
-    return jax.tree.map(lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype), after, member), loss
+    after = Member(
+        optax.apply_updates(member.params, moves),
+        state,
+        member.penalty,
+        member.seed,
+        member.steps + 1,
+        optimizer_state,
+    )
+    return jax.tree.map(
+        lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype), after, member
+    ), loss
 
 
 def _each(stacked: bool, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,7 +126,9 @@ def epoch(
 
     def advance(member: Member, rows: tuple[jax.Array, jax.Array]) -> tuple[Member, jax.Array]:
         index, counted = rows
-        batch = jax.tree.map(lambda a: a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), data)
+        batch = jax.tree.map(
+            lambda a: a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), data
+        )
         counted = jnp.expand_dims(counted, tuple(range(1, batch.weights.ndim)))
         return _step(recipe, member, batch._replace(weights=jnp.where(counted, batch.weights, 0)), scale)
 

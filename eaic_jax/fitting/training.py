@@ -48,7 +48,9 @@ class _Trainer:
                 alike[programs.key(entry)].append(name)
             for (recipe, _), names in alike.items():
                 most = group_size or (1 if self.threaded or self.spread or len(names) == 1 else None)
-                most = most or most_that_fit(recipe, self.entries[names[0]].member(), example(), free_memory(self.device))
+                most = most or most_that_fit(
+                    recipe, self.entries[names[0]].member(), example(), free_memory(self.device)
+                )
                 plans += [(recipe, some) for some in split_evenly(names, most)]
         groups = (
             Group(recipe, {name: self.entries[name].member() for name in names}, self.place, self.float64)
@@ -63,7 +65,9 @@ class _Trainer:
                 losses.update(zip(group.names, at_steps, strict=True))
                 params.update(zip(group.names, group.params(), strict=True))
             record(self.histories, losses, params, grid)
-            groups = [group for group in groups if not all(self.histories[name].broken for name in group.names)]
+            groups = [
+                group for group in groups if not all(self.histories[name].broken for name in group.names)
+            ]
             if epoch == 0 and all(self.histories[name].broken for name in losses):
                 self._blame_inputs()
             if not groups:
@@ -80,7 +84,9 @@ class _Trainer:
         for name, *trained in zip(group.names, group.params(), group.states(), strict=True):
             model = self.entries[name].model
             size = sum(leaf.nbytes for leaf in jax.tree.leaves(trained[0]))
-            crowded = self.device.platform != "cpu" and size * len(self.entries) > free_memory(self.device) // 2
+            crowded = (
+                self.device.platform != "cpu" and size * len(self.entries) > free_memory(self.device) // 2
+            )
 
             def put_back(new: Any, old: Any, crowded: bool = crowded) -> Any:
                 if not isinstance(old, jax.Array):
@@ -124,7 +130,9 @@ def train(
     group_size = None if group_size is None else whole_number("group_size", group_size)
     optimizer = optax.adam(1e-3) if optimizer is None else optimizer
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise EAICError(f"optimizer must be an Optax optimizer, such as optax.adam(1e-3), but is {optimizer!r}.")
+        raise EAICError(
+            f"optimizer must be an Optax optimizer, such as optax.adam(1e-3), but is {optimizer!r}."
+        )
     entries = make_entries(make_model, penalties, seeds)
     trainer, models = _Trainer(entries, data, batch_size), {}
     with progress("Training", len(entries) * epochs) as advance:

@@ -19,7 +19,9 @@ from eaic_jax.likelihood.families import FAMILIES
 def _loss_and_slope(family: Family, constant: jax.Array, batch: Batch) -> Any:
     def loss(constant: jax.Array) -> jax.Array:
         shape = batch.y.shape + (constant.shape[-1:] if family.vector_output else ())
-        return terms.losses(family, terms.predictor(family, jnp.broadcast_to(constant, shape), batch), batch).sum()
+        return terms.losses(
+            family, terms.predictor(family, jnp.broadcast_to(constant, shape), batch), batch
+        ).sum()
 
     return jax.value_and_grad(loss)(constant)
 

@@ -48,7 +48,9 @@ def _trace(model: Model, x: Any) -> Any:
 def eta_shape(model: Model, batch: Batch, rows: int) -> tuple[int, ...]:
     """The shape of eta for that many rows like these. Refuses an output that doesn't match y."""
     like = with_rows(batch, rows)
-    output = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), _trace(model, like.x).out_info)
+    output = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), _trace(model, like.x).out_info
+    )
     return output_shape(model.family, output, like)
 
 
@@ -97,7 +99,9 @@ class Chunker:
 
     def _size(self, batch: Batch) -> int:
         if self._batch_size:
-            return min(self._batch_size, batch.rows if self._data.in_memory else next_power_of_two(batch.rows))
+            return min(
+                self._batch_size, batch.rows if self._data.in_memory else next_power_of_two(batch.rows)
+            )
         per_row = _largest_per_row(_trace(self._model, with_rows(batch.x, _PROBE_ROWS)).jaxpr)
         most = min(next_power_of_two(self._budget // per_row + 1) // 2 or 1, _MOST_ROWS)
         even = math.ceil(batch.rows / math.ceil(batch.rows / most))

@@ -40,7 +40,9 @@ class _Placed(NamedTuple):
 class Evaluator:
     """One model on one data set. Totals are kept in float64 and added in a fixed order, so they repeat."""
 
-    def __init__(self, model: Model, data: Data, batch_size: int | None = None, measured: bool = False) -> None:
+    def __init__(
+        self, model: Model, data: Data, batch_size: int | None = None, measured: bool = False
+    ) -> None:
         devices = devices_of((model.params, model.state))
         self._device = devices[0] if len(devices) == 1 else None
         on_cpu = devices[0].platform == "cpu"
@@ -111,7 +113,9 @@ class Evaluator:
             output = self._output(placed.x)
             sums = self._sums(output, 1, placed)
             with jax.enable_x64(True):
-                (row_loss, totals), fixed = jax.device_get((sums, kernels.data_sums(self.model.family, placed.response)))
+                (row_loss, totals), fixed = jax.device_get(
+                    (sums, kernels.data_sums(self.model.family, placed.response))
+                )
             self._check(placed.chunk, output, row_loss[0], number == 0)
             live = np.flatnonzero(fixed[1])
             by_row = np.vstack([placed.chunk.first_row + live, row_loss[0, live], fixed[:, live]])
@@ -139,7 +143,9 @@ class Evaluator:
             row_n=n,
         )
 
-    def losses(self, variants: Variants, ceilings: np.ndarray | float = np.inf) -> tuple[np.ndarray, np.ndarray]:
+    def losses(
+        self, variants: Variants, ceilings: np.ndarray | float = np.inf
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each variant's loss and measure, in one pass.
 
         A variant is dropped as soon as its partial loss exceeds its ceiling, and that partial loss is returned.
@@ -152,19 +158,36 @@ class Evaluator:
                     alive = np.flatnonzero(totals[:, 0] <= ceilings)
                     if not len(alive):
                         return
-                    small = math.prod(placed.chunk.eta_shape) * _MOST_VARIANTS_PER_CALL <= _MOST_STACKED_VALUES
+                    small = (
+                        math.prod(placed.chunk.eta_shape) * _MOST_VARIANTS_PER_CALL <= _MOST_STACKED_VALUES
+                    )
                     stack = _MOST_VARIANTS_PER_CALL if small else 1
-                    calls = max(math.ceil(len(alive) / stack), self._threads * placed.chunk.rows // self.data.rows)
-                    yield from ((placed, some, stack) for some in np.array_split(alive, min(calls, len(alive))))
+                    calls = max(
+                        math.ceil(len(alive) / stack), self._threads * placed.chunk.rows // self.data.rows
+                    )
+                    yield from (
+                        (placed, some, stack) for some in np.array_split(alive, min(calls, len(alive)))
+                    )
 
         def evaluate(job: tuple[_Placed, np.ndarray, int]) -> tuple[np.ndarray, Any, int]:
             placed, some, stack = job
             model, settings = self.model, variants.settings[np.resize(some, stack)]
             with jax.enable_x64(self._float64):
                 outputs = kernels.edited_outputs(
-                    model.forward, variants.edit, model.params, model.state, placed.x, variants.shared, settings, np.int32(len(some))
+                    model.forward,
+                    variants.edit,
+                    model.params,
+                    model.state,
+                    placed.x,
+                    variants.shared,
+                    settings,
+                    np.int32(len(some)),
                 )
-            return some, np.asarray(self._sums(outputs, len(some), placed).totals)[: len(some)], placed.chunk.rows
+            return (
+                some,
+                np.asarray(self._sums(outputs, len(some), placed).totals)[: len(some)],
+                placed.chunk.rows,
+            )
 
         with progress("Sweeping", self.data.rows * len(totals)) as advance:
             for some, more, rows in in_threads(evaluate, jobs() if len(totals) else (), self._threads):

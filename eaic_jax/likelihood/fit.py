@@ -41,7 +41,14 @@ class Fit:
         loss = np.asarray(loss, np.float64)
         best = dispersion is None
         with np.errstate(divide="ignore", invalid="ignore"):
-            value = combine(self.family, self.constant, loss, self.n, self.dispersion(loss) if best else dispersion, np.log)
+            value = combine(
+                self.family,
+                self.constant,
+                loss,
+                self.n,
+                self.dispersion(loss) if best else dispersion,
+                np.log,
+            )
         # The formula is undefined at its limits: an exact fit, and no fit at all.
         return np.where(np.isnan(value), np.where(loss == 0, np.inf, -np.inf), value)[()]
 
@@ -60,5 +67,7 @@ class Fit:
         """Minus the mean log-likelihood at the training dispersion, and the family's metric."""
         columns = {"test_loss": -self.log_likelihood(loss, dispersion) / self.n}
         if self.family.metric:
-            columns[f"test_{self.family.metric}"] = np.where(np.isfinite(loss), measure / self.amount, np.nan)[()]
+            columns[f"test_{self.family.metric}"] = np.where(
+                np.isfinite(loss), measure / self.amount, np.nan
+            )[()]
         return columns

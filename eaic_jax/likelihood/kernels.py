@@ -48,7 +48,14 @@ def output(forward: Forward, params: Any, state: Any, x: Any, seed: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def edited_outputs(
-    forward: Forward, edit: Edit, params: Any, state: Any, x: Any, shared: Any, settings: jax.Array, count: Any
+    forward: Forward,
+    edit: Edit,
+    params: Any,
+    state: Any,
+    x: Any,
+    shared: Any,
+    settings: jax.Array,
+    count: Any,
 ) -> jax.Array:
     """A stack of outputs, one for each variant of the parameters."""
 

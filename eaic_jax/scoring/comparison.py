@@ -28,8 +28,14 @@ def _from_score(name: str, scored: Score) -> Candidate:
 
 def _add_criterion(candidate: Candidate, name: str, result: Any) -> None:
     terms = np.asarray(result)
-    if terms.dtype.kind not in "biufV" or terms.ndim > 1 or np.isnan(total := float(terms.sum(dtype=np.float64))):
-        raise EAICError(f"criterion {name!r} gave {result!r}. It must give a number, or one for each row, and no NaN.")
+    if (
+        terms.dtype.kind not in "biufV"
+        or terms.ndim > 1
+        or np.isnan(total := float(terms.sum(dtype=np.float64)))
+    ):
+        raise EAICError(
+            f"criterion {name!r} gave {result!r}. It must give a number, or one for each row, and no NaN."
+        )
     candidate.values[name] = total
     if terms.ndim:
         candidate.pointwise[name] = (None, terms.astype(np.float64))
@@ -47,7 +53,9 @@ def _refuse_unlike(first: Candidate, other: Candidate) -> None:
     assert first.score and other.score
     difference = first.score.observations.difference(other.score.observations)
     if not difference and first.score.discrete != other.score.discrete:
-        difference = f"one has a probability and the other a density ({first.score.family} and {other.score.family})"
+        difference = (
+            f"one has a probability and the other a density ({first.score.family} and {other.score.family})"
+        )
     if difference:
         raise EAICError(
             f"{first.name!r} and {other.name!r} can't be compared: {difference}. Criteria compare models of the "
@@ -82,11 +90,15 @@ def compare(
     The other arguments are as for `score`.
     """
     if not isinstance(models, Mapping) or not models:
-        raise EAICError("compare needs a mapping from names to Models or Scores, such as {'small': model, ...}.")
+        raise EAICError(
+            "compare needs a mapping from names to Models or Scores, such as {'small': model, ...}."
+        )
     criteria = dict(criteria or {})
     for name, criterion in criteria.items():
         if not callable(criterion) or name in _COLUMNS + CRITERIA or str(name).startswith("test_"):
-            raise EAICError(f"criteria[{name!r}] must be a function of (model, data), under a name no other column has.")
+            raise EAICError(
+                f"criteria[{name!r}] must be a function of (model, data), under a name no other column has."
+            )
     test = None if test is None else as_data(test, "test")
     one_of("by", by, [*CRITERIA, *criteria, *["test_loss"] * (test is not None)])
     if any(isinstance(entry, Score) for entry in models.values()) and (criteria or test):
@@ -97,7 +109,9 @@ def compare(
     def candidate(name: str, entry: Any) -> Candidate:
         if isinstance(entry, Score):
             if r is not None or h is not None:
-                raise EAICError("a Score keeps the threshold that it was made with. Give r= or h= to score instead.")
+                raise EAICError(
+                    "a Score keeps the threshold that it was made with. Give r= or h= to score instead."
+                )
             return _from_score(name, entry)
         if getattr(entry, "diverged", False):
             return Candidate(name, None, "diverged", {}, {})

@@ -91,7 +91,9 @@ def find_threshold(
     The other arguments are as for `sweep`.
     """
     one_of("pick", pick, ("safe", "lowest"))
-    curve = Curve(model, data, Options(r, h, sigma, include, exclude, importance, tolerance, batch_size), True)
+    curve = Curve(
+        model, data, Options(r, h, sigma, include, exclude, importance, tolerance, batch_size), True
+    )
     search = _Search(curve)
     found, k_eff = search.log_likelihoods, curve.mask_k_eff
     with progress("Searching", None) as advance:
@@ -107,4 +109,8 @@ def find_threshold(
                 search.evaluate(mask, k_eff[mask] - (akaike(k_eff, found).min() + TIE) / 2)
                 advance(1)
             point = curve.lowest_point(found[curve.mask_of])
-    return curve.points.unpruned_row() if point is None else curve.points.row(point, float(found[curve.mask_of[point]]))
+    return (
+        curve.points.unpruned_row()
+        if point is None
+        else curve.points.row(point, float(found[curve.mask_of[point]]))
+    )

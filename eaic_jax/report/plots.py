@@ -1,0 +1,257 @@
+"""`plot`: a matplotlib Figure for any result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+
+from eaic_jax.core.display import printable
+from eaic_jax.core.errors import EAICError
+from eaic_jax.core.score import CRITERIA, Score
+from eaic_jax.counting.counts import Counts
+from eaic_jax.fitting.population import Population
+from eaic_jax.scoring.ranking import Comparison
+from eaic_jax.scoring.sweep_results import Sweep, Sweeps
+
+_MOST_NAMES = 24
+_MOST_MARKERS = 64
+_SAFE, _LOWEST = "tab:green", "tab:red"
+_STYLE: Any = {
+    "text.parse_math": False,  # Users' names may hold dollar signs.
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "legend.fontsize": "small",
+}
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows this even if pyplot was never imported."""
+        import io
+
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def _panels(count: int, title: str, height: float = 4.2, margin: float = 0.0) -> tuple[Figure, list[Axes]]:
+    figure = _Figure(figsize=(max(4.4 * count, 6.4) + margin, height), layout="constrained", dpi=120)
+    figure.suptitle(printable(title))
+    return figure, [figure.add_subplot(1, count, place + 1) for place in range(count)]
+
+
+def _label(name: Any) -> str:
+    text = printable(str(name))
+    return text if len(text) <= 40 else f"{text[:19]}…{text[-20:]}"
+
+
+def _logarithmic(axes: Axes, which: str, values: Any) -> None:
+    """A log scale that has room for 0, if the values span enough to need one."""
+    values = np.abs(np.asarray(values, float))
+    positive = values[np.isfinite(values) & (values > 0)]
+    if len(positive) and positive.max() > 30 * positive.min():
+        linear_below = 10 ** np.floor(np.log10(max(positive.min(), positive.max() / 1e6)))
+        getattr(axes, f"set_{which}scale")("symlog", linthresh=linear_below, linscale=0.4)
+        getattr(axes, f"{which}axis").set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+
+
+def _curve(axes: Axes, x: Any, y: Any, **style: Any) -> Any:
+    order = np.argsort(x)
+    y = np.where(np.isfinite(y), y, np.nan)
+    return axes.plot(x[order], y[order], marker="." if len(x) <= _MOST_MARKERS else None, **style)[0]
+
+
+def _colours(count: int) -> Any:
+    return (
+        [f"C{i}" for i in range(count)]
+        if count <= 10
+        else matplotlib.colormaps["turbo"](np.linspace(0.05, 0.95, count))
+    )
+
+
+def _name_lines(figure: Figure, lines: list[Any], names: Any) -> None:
+    if len(lines) <= _MOST_NAMES:
+        figure.legend(lines, [_label(name) for name in names], loc="outside right center")
+
+
+def _threshold_axis(result: Counts | Sweep) -> tuple[np.ndarray, str]:
+    return (
+        (result.r.ravel(), "r = h / sigma of each tensor")
+        if result.h is None
+        else (result.h.ravel(), "threshold h")
+    )
+
+
+def _counts(counts: Counts) -> Figure:
+    figure, (curve, bars) = _panels(2, f"Parameters at or below the threshold, of {counts.k:,}", margin=1.5)
+    x, name = _threshold_axis(counts)
+    _curve(curve, x, 1 - counts.k_eff.ravel() / counts.k, label="this model")
+    _curve(
+        curve,
+        x,
+        counts.gaussian_share.ravel(),
+        label="a Gaussian of the same sigma",
+        color="grey",
+        linestyle="--",
+    )
+    _logarithmic(curve, "x", x)
+    curve.set(xlabel=name, ylabel="share at or below h")
+    curve.yaxis.set_major_formatter(PercentFormatter(1))
+    curve.legend()
+    point = int(np.argmin(np.abs(np.nan_to_num(counts.r.ravel()) - 0.1)))
+    largest = np.sort(
+        np.argsort(-counts.tensor_k, kind="stable")[: min(_MOST_NAMES, np.count_nonzero(counts.tensor_k))]
+    )
+    shares = 1 - counts.tensor_k_eff.reshape(len(counts.names), -1)[largest, point] / counts.tensor_k[largest]
+    bars.barh(range(len(largest)), shares, tick_label=[_label(counts.names[i]) for i in largest])
+    bars.invert_yaxis()
+    bars.tick_params(axis="y", labelsize="small")
+    bars.xaxis.set_major_formatter(PercentFormatter(1))
+    bars.set(xlabel=f"share of each of the largest tensors, at {x[point]:.3g}")
+    return figure
+
+
+def _score(score: Score) -> Figure:
+    figure, (axes,) = _panels(1, "Each criterion's charge for parameters")
+    names = [name for name in CRITERIA if getattr(score, name) is not None]
+    charges = np.nan_to_num([getattr(score, name) + 2 * score.log_likelihood for name in names])
+    axes.bar_label(axes.bar([name.upper().replace("CC", "Cc") for name in names], charges), fmt="{:,.0f}")
+    axes.set(ylabel=f"added to -2 log L = {-2 * score.log_likelihood:,.1f}")
+    return figure
+
+
+def _sweep(sweep: Sweep) -> Figure:
+    held_out = next(
+        (name for name in ("accuracy", "mse", "loss") if getattr(sweep, f"test_{name}") is not None), None
+    )
+    figure, panels = _panels(2 + bool(held_out), f"Threshold sweep, k = {sweep.k:,} and n = {sweep.n:,}")
+    x, name = _threshold_axis(sweep)
+    _curve(panels[0], x, sweep.k_eff)
+    panels[0].set(ylabel="k_eff, the parameters kept")
+    _curve(panels[1], x, sweep.eaic, label="EAIC, likelihood fixed", color="grey", linestyle="--")
+    panels[1].set(ylabel="criterion (lower is better)")
+    if held_out:
+        _curve(panels[2], x, getattr(sweep, f"test_{held_out}"))
+        panels[2].set(ylabel=f"held-out {held_out.replace('mse', 'mean squared error')}")
+    if sweep.safe and sweep.lowest:
+        _curve(panels[1], x, sweep.pruned_eaic, label="pruned EAIC")
+        for pick, row, colour, dashes in (
+            ("safe", sweep.safe, _SAFE, "-"),
+            ("lowest", sweep.lowest, _LOWEST, ":"),
+        ):
+            for axes in panels:
+                label = f"{pick}: k_eff = {row.k_eff:,}" if axes is panels[1] else None
+                axes.axvline(
+                    (row.r if row.h is None else row.h) or 0, color=colour, linestyle=dashes, label=label
+                )
+    for axes in panels:
+        _logarithmic(axes, "x", x)
+        axes.set(xlabel=name)
+    panels[1].legend()
+    return figure
+
+
+def _sweeps(sweeps: Sweeps) -> Figure:
+    first = next(iter(sweeps.values()))
+    title = "Threshold sweeps" + (" (rings mark each safe threshold)" if first.safe else "")
+    fields = ["pruned_eaic" if first.safe else "eaic"] + ["test_loss"] * (first.test_loss is not None)
+    figure, (kept, *panels) = _panels(1 + len(fields), title, margin=2)
+    lines = []
+    for sweep, colour in zip(sweeps.values(), _colours(len(sweeps)), strict=True):
+        x, name = _threshold_axis(sweep)
+        lines.append(_curve(kept, x, sweep.k_eff, color=colour, linewidth=1, markersize=2))
+        kept.set(xlabel=name, ylabel="k_eff, the parameters kept")
+        for axes, field in zip(panels, fields, strict=True):
+            _curve(axes, sweep.k_eff, getattr(sweep, field), color=colour, linewidth=1, markersize=2)
+            axes.set(
+                xlabel="k_eff",
+                ylabel=field.replace("_", " ").replace("eaic", "EAIC").replace("test", "held-out"),
+            )
+            if sweep.safe:
+                axes.plot(
+                    sweep.safe.k_eff,
+                    getattr(sweep.safe, field),
+                    "o",
+                    color=colour,
+                    fillstyle="none",
+                    markersize=8,
+                )
+    _logarithmic(kept, "x", np.concatenate([_threshold_axis(sweep)[0] for sweep in sweeps.values()]))
+    for axes in panels:
+        _logarithmic(axes, "x", np.concatenate([sweep.k_eff for sweep in sweeps.values()]))
+    _name_lines(figure, lines, sweeps)
+    return figure
+
+
+def _comparison(comparison: Comparison) -> Figure:
+    by, table = comparison.by, comparison.to_frame().dropna(subset="rank")
+    shown, agreement = table.iloc[:_MOST_NAMES], comparison.agreement.get(by)
+    title = f"Ranked by {by}" + (
+        f": the best {len(shown)} of {len(table)}" if len(shown) < len(table) else ""
+    )
+    figure, panels = _panels(1 + bool(agreement), title, height=max(4.2, 1.2 + 0.22 * len(shown)), margin=1.5)
+    places = np.arange(len(shown))
+    panels[0].errorbar(
+        shown["difference"], places, xerr=np.nan_to_num(shown["standard_error"]), fmt="o", capsize=2
+    )
+    panels[0].set_yticks(places, [_label(name) for name in shown.index], fontsize="small")
+    panels[0].invert_yaxis()
+    panels[0].set(xlabel=f"{_label(by)} above the best, with one standard error")
+    if agreement:
+        values, losses = table[by].to_numpy(), table["test_loss"].to_numpy()
+        panels[1].scatter(values, losses)
+        panels[1].scatter(values[:1], losses[:1], color=_SAFE, label=f"picked: {_label(comparison.best)}")
+        interval = f"Kendall's tau {agreement.tau:.2f} (95%: {agreement.low:.2f} to {agreement.high:.2f})"
+        panels[1].set(xlabel=_label(by), ylabel="held-out loss")
+        panels[1].set_title(interval, fontsize="medium")
+        panels[1].xaxis.set_major_locator(MaxNLocator(5))
+        panels[1].legend()
+    return figure
+
+
+def _population(population: Population) -> Figure:
+    figure, panels = _panels(2, "Training history", margin=2)
+    history, lines = population.history, []
+    names = [name for name in population if name not in population.diverged]
+    for name, colour in zip(names, _colours(len(names)), strict=True):
+        rows = history.loc[[name]]
+        for axes, field in zip(panels, ("loss", "k_eff"), strict=True):
+            line = _curve(axes, rows["epoch"].to_numpy(), rows[field].to_numpy(), color=colour, linewidth=1)
+            lines += [line] * (field == "loss")
+    for axes, label in zip(panels, ("training loss, without the penalty", "k_eff"), strict=True):
+        axes.set(xlabel="epoch", ylabel=label)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    losses = history.loc[names, "loss"].to_numpy(float)
+    if len(losses) and 0 < 5 * losses.min() < losses.max():
+        panels[0].set_yscale("log", subs=(2, 3, 5))
+        for set_formatter in (panels[0].yaxis.set_major_formatter, panels[0].yaxis.set_minor_formatter):
+            set_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    _name_lines(figure, lines, names)
+    return figure
+
+
+_DRAWERS: dict[type, Callable[[Any], Figure]] = {
+    Counts: _counts,
+    Score: _score,
+    Sweep: _sweep,
+    Sweeps: _sweeps,
+    Comparison: _comparison,
+    Population: _population,
+}
+
+
+def plot(result: Counts | Score | Sweep | Sweeps | Comparison | Population) -> Figure:
+    """A Figure for the result of `count`, `score`, `sweep`, `compare` or `train`. Save it with `savefig`."""
+    if type(result) not in _DRAWERS:
+        raise EAICError(
+            f"Can't plot a {type(result).__name__}. Give the result of count, score, sweep, compare or train."
+        )
+    with matplotlib.rc_context(_STYLE):
+        return _DRAWERS[type(result)](result)
