@@ -38,6 +38,12 @@ def small_tensors():
     return [rng.standard_normal((4 + i // 40, 8 + i % 40), np.float32) for i in range(2000)]
 
 
+def small_jax_tensors():
+    import jax
+
+    return jax.device_put(small_tensors())
+
+
 def ours(make, r):
     import jax
 
@@ -56,7 +62,7 @@ def numpy_sort(make, r):
     arrays = make()
 
     def run():
-        flat = np.concatenate(arrays, axis=None)
+        flat = np.concatenate([np.asarray(array) for array in arrays], axis=None)
         h = _rounded_down(r * flat.std(ddof=1, dtype=np.float64))
         np.abs(flat, out=flat).sort()
         return len(flat) - flat.searchsorted(h, "right")
@@ -172,5 +178,5 @@ def jobs(on_gpu):
         job(f"2^{power} bfloat16, 256 thresholds", half, GRID, **halves),
         job(f"2^{power} float32, r = 0.1", single, 0.1, _nearly, PyTorch_recipe=recipe),
         job(f"2^{power} float32, 100,000 thresholds", single, DENSE_GRID, **small),
-        job("2,000 small tensors, 256 thresholds", small_tensors, GRID, **small),
+        job("2,000 small tensors, 256 thresholds", small_tensors if on_gpu else small_jax_tensors, GRID, **small),
     ]

@@ -19,6 +19,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
 def host_device() -> Any:
     """The CPU, or the default device where JAX_PLATFORMS leaves the CPU out."""
     try:
@@ -39,7 +40,8 @@ def next_power_of_two(n: int) -> int:
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(cores(), 2), thread_name_prefix="eaic")
+    # The spare thread covers the moments in which the others wait for the interpreter.
+    return ThreadPoolExecutor(cores() + 1, thread_name_prefix="eaic")
 
 
 def in_threads(
@@ -61,7 +63,7 @@ def in_threads(
     try:
         for job in jobs:
             running.append(_pool().submit(work, job))
-            if len(running) >= 2 * threads:
+            if len(running) > 2 * threads:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

@@ -74,20 +74,16 @@ class OnDevice(Method):
 
     def count(self, thresholds: Thresholds) -> Iterator[Block]:
         pools = thresholds.pools[self.tensors]
-        passed, placed = {}, {}
+        passed = {}
 
         def compare(call: list[int], arrays: list[Any]) -> Any:
             limits = thresholds.few_limits(self.tensors[call[:1]], arrays[0].dtype)
             return device_kernels.exceeding(arrays, limits[:, 0])
 
         def histogram(call: list[int], arrays: list[Any]) -> Any:
-            pool, dtype, device = key = pools[call[0]], wide_type(arrays[0].dtype), arrays[0].device
-            table, steps, passed[call[0]] = thresholds.lookup(pool, dtype)
-            if key not in placed:
-                if not thresholds.shared:
-                    placed.clear()
-                placed[key] = jax.device_put(table, device)
-            return device_kernels.histogram(arrays, placed[key], steps, next_power_of_two(thresholds.size))
+            dtype, device = wide_type(arrays[0].dtype), arrays[0].device
+            table, steps, passed[call[0]] = thresholds.lookup(pools[call[0]], dtype, device)
+            return device_kernels.histogram(arrays, table, steps, next_power_of_two(thresholds.size))
 
         for call, parts in self._launch(pools, compare if thresholds.size <= FEW else histogram):
             counts = parts.sum(axis=1, dtype=np.int64)

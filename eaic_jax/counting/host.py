@@ -1,5 +1,6 @@
 """Counting arrays in host memory."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -23,10 +24,15 @@ LARGE_NARROW = 2**17
 _CELLS = 2**16
 
 
-def _run(kernel: Any, sheet: Sheet, *arguments: Any) -> np.ndarray:
-    # Waiting for the result here frees the thread's buffer for the next sheet.
+def _run(kernel: Any, *arguments: Any) -> np.ndarray:
+    # Waiting for the result here frees the thread's buffers for the next sheet.
     with jax.enable_x64(True), jax.default_device(host_device()):
-        return np.asarray(kernel(sheet.values(), *arguments))
+        return np.asarray(kernel(*arguments))
+
+
+@functools.cache
+def _ones(size: int) -> jax.Array:
+    return jax.device_put(np.ones(size, np.int32), host_device())
 
 
 class Direct(Method):
@@ -48,24 +54,36 @@ class Coded(Method):
             codes = array.view(f"u{array.itemsize}")
             yield from sheets([(number, codes)], codes.dtype, most_parts=2)
 
-    def moments(self) -> Moments:
-        def histogram(sheet: Sheet) -> tuple[int, np.ndarray]:
-            return sheet.owners[0], _run(host_kernels.code_histogram, sheet, sheet.blocks)
+    @staticmethod
+    def _histogram(sheet: Sheet) -> tuple[int, np.ndarray, np.ndarray]:
+        """The codes other than zero that occur, and how often."""
+        values = sheet.values()
+        if sheet.rows[0] == len(values) and values.itemsize == 2 and np.count_nonzero(values[::97, 0] == 0) < 8:
+            counts = _run(host_kernels.dense_code_histogram, values, _ones(values.size))
+        else:
+            counts = _run(host_kernels.code_histogram, values, sheet.blocks)
+        codes = np.flatnonzero(counts[1:] != 0) + 1
+        return sheet.owners[0], codes.astype(values.dtype), counts[codes]
 
-        self._histograms = []
-        for number, parts in itertools.groupby(
-            in_threads(histogram, self._sheets()), key=lambda done: done[0]
-        ):
+    def moments(self) -> Moments:
+        self._histograms, found = [], []
+        for number, parts in itertools.groupby(in_threads(self._histogram, self._sheets()), lambda done: done[0]):
             array = self.arrays[number]
-            counts = next(parts)[1].astype(np.int64)
-            for _, more in parts:
-                counts += more
-            counts[0] = array.size - counts.sum()
-            codes = np.flatnonzero(counts != 0)
-            values = codes.astype(f"u{array.itemsize}").view(array.dtype).astype(np.float32)
-            self._histograms.append((values, counts[codes]))
+            _, codes, counts = next(parts)
+            merged = None
+            for _, more_codes, more_counts in parts:
+                merged = np.bincount(codes, counts, 2**16) if merged is None else merged
+                merged[more_codes] += more_counts
+            if merged is not None:
+                codes = np.flatnonzero(merged != 0).astype(codes.dtype)
+                counts = merged[codes].astype(np.int64)
+            if zeros := array.size - counts.sum(dtype=np.int64):
+                codes, counts = np.append(codes, np.zeros(1, codes.dtype)), np.append(counts, zeros)
+            values = codes.view(array.dtype)
+            self._histograms.append((values, counts))
+            found.append(moments.of_histogram(values.astype(np.float64), counts))
             self.advance(2 * array.size)
-        return moments.stack(itertools.starmap(moments.weighted, self._histograms))
+        return moments.stack(found)
 
     def count(self, thresholds: Thresholds) -> Iterator[Block]:
         for tensor, (values, counts) in zip(self.tensors, self._histograms, strict=True):
@@ -87,7 +105,7 @@ class Packed(Method):
     def moments(self) -> Moments:
         def measure(sheet: Sheet) -> tuple[Sheet, np.ndarray]:
             with np.errstate(all="ignore"):
-                return sheet, sheet.by_owner(_run(host_kernels.row_sums, sheet), np.float64)
+                return sheet, sheet.by_owner(_run(host_kernels.row_sums, sheet.values(), sheet.blocks), np.float64)
 
         sums = np.zeros((len(self.arrays), 2), np.longdouble)
         for sheet, part in self._over(measure, sheets(enumerate(self.arrays), self._dtype, _CELLS)):
@@ -110,7 +128,7 @@ class Packed(Method):
     def _compare(self, pieces: list[Piece], thresholds: Thresholds) -> Iterator[Block]:
         def compare(sheet: Sheet) -> tuple[Sheet, np.ndarray]:
             limits = sheet.by_row(thresholds.few_limits(np.array(sheet.owners), sheet.dtype))
-            return sheet, sheet.by_owner(_run(host_kernels.row_counts, sheet, limits), np.int64)
+            return sheet, sheet.by_owner(_run(host_kernels.row_counts, sheet.values(), limits), np.int64)
 
         for sheet, exceeding in self._over(compare, sheets(pieces, self._dtype, _CELLS)):
             yield tally.from_exceeding(np.array(sheet.owners), exceeding[:, : thresholds.size])
@@ -121,14 +139,14 @@ class Packed(Method):
         def histogram(job: tuple[Sheet, Lookup]) -> tuple[Sheet, Block]:
             sheet, (table, steps, passed) = job
             parts, bins = len(sheet.parts), len(passed)
-            first_cells = sheet.by_row((np.arange(parts) * bins).astype(np.uint16))
-            counts = _run(host_kernels.bin_histogram, sheet, first_cells, sheet.blocks, table, steps, cells)
+            arguments = (sheet.values(), sheet.first_cells(bins), sheet.blocks, table, steps, cells)
+            counts = _run(host_kernels.bin_histogram, *arguments)
             return sheet, Block(
                 np.array(sheet.owners), passed, counts[: parts * bins].reshape(parts, bins).copy()
             )
 
         jobs = (
-            (sheet, thresholds.lookup(thresholds.pools[sheet.owners[0]], sheet.dtype))
+            (sheet, thresholds.lookup(thresholds.pools[sheet.owners[0]], sheet.dtype, host_device()))
             for sheet in sheets(pieces, self._dtype, most_parts)
         )
         return (block for _, block in self._over(histogram, jobs))

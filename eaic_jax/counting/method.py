@@ -4,6 +4,9 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
+from typing import Any
+
+import jax
 import numpy as np
 
 from eaic_jax.counting.bits import Lookup, limit_bits, make_lookup
@@ -26,13 +29,15 @@ class Thresholds:
         self.shared = len(sigmas) == 1
         # Pieces arrive in order, so a short memory is enough.
         self.of_pool: Callable[[int], np.ndarray] = functools.lru_cache(2)(self._of_pool)
-        self.lookup: Callable[[int, np.dtype], Lookup] = functools.lru_cache(4)(self._lookup)
+        self.lookup: Callable[[int, np.dtype, Any], Lookup] = functools.lru_cache(16 if self.shared else 2)(self._lookup)
 
     def _of_pool(self, pool: int) -> np.ndarray:
         return self._grid.thresholds(self._sigmas[pool], self._ascending)
 
-    def _lookup(self, pool: int, dtype: np.dtype) -> Lookup:
-        return make_lookup(limit_bits(self.of_pool(pool), dtype))
+    def _lookup(self, pool: int, dtype: np.dtype, device: Any) -> Lookup:
+        lookup = make_lookup(limit_bits(self.of_pool(pool), dtype))
+        with jax.enable_x64(True):
+            return lookup._replace(table=jax.device_put(lookup.table, device))
 
     def few_limits(self, tensors: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """A column of limits for each tensor, padded to one of two lengths to bound the compilations."""

@@ -49,21 +49,23 @@ def stack(sets: Iterable[tuple[Any, Any, Any]]) -> Moments:
     return Moments(np.array(size, np.int64), np.array(mean, _EXTENDED), np.array(spread, _EXTENDED))
 
 
-def weighted(values: np.ndarray, counts: np.ndarray | None = None) -> tuple[Any, Any, Any]:
-    """One set's moments by two passes, where each value occurs `counts` times."""
-    values = values.astype(_EXTENDED).ravel()
-    counts = np.ones(len(values), np.int8) if counts is None else counts
-    size, factors = counts.sum(dtype=np.int64), counts.astype(_EXTENDED)
-    mean = values[0] + (values - values[0]) @ factors / size  # Exact for a constant tensor.
-    return size, mean, (values - mean) ** 2 @ factors
+def of_histogram(values: np.ndarray, counts: np.ndarray) -> tuple[Any, Any, Any]:
+    """One set's moments by two passes, in the values' precision, where each occurs `counts` times."""
+    size, factors = counts.sum(dtype=np.int64), counts.astype(values.dtype)
+    mean = values[0] + ((values - values[0]) * factors).sum() / size  # Exact for a constant tensor.
+    return size, mean, ((values - mean) ** 2 * factors).sum()
+
+
+def _of_block(block: Any) -> tuple[Any, Any, Any]:
+    return of_histogram(np.asarray(block).astype(_EXTENDED).ravel(), np.ones(block.size, np.int8))
 
 
 def careful(array: Any) -> tuple[Any, Any, Any]:
     """The moments of any array, however badly scaled, a block at a time."""
     if array.size <= _BLOCK:
-        return weighted(np.asarray(array))
+        return _of_block(array)
     parts = (np.asarray(array[window]) for window in windows(array.shape, 64 * _BLOCK))
-    blocks = stack(weighted(part[window]) for part in parts for window in windows(part.shape, _BLOCK))
+    blocks = stack(_of_block(part[window]) for part in parts for window in windows(part.shape, _BLOCK))
     size, mean, spread = blocks.pooled(np.zeros(len(blocks.size), int), 1)
     return size[0], mean[0], spread[0]
 

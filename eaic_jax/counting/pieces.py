@@ -32,6 +32,8 @@ def is_accelerator(device: Any) -> bool:
 
 
 def _shards(array: Any) -> list[Any]:
+    if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+        return [array]
     if not array.is_fully_addressable:
         raise EAICError("A tensor is spread over several processes. Count it where one process holds it all.")
     return [shard.data for shard in array.addressable_shards if shard.replica_id == 0]
@@ -40,20 +42,20 @@ def _shards(array: Any) -> list[Any]:
 def locate(arrays: Sequence[Any]) -> tuple[list[Piece], list[Piece]]:
     """The pieces in host memory, as NumPy views, and those on accelerators. Replicas appear once."""
     on_host, on_devices = [], []
-    for number, array in enumerate(arrays):
-        if isinstance(array, np.ndarray | np.generic):
-            on_host.append((number, np.asarray(array)))
-            continue
-        if isinstance(array, jax.core.Tracer):
-            raise EAICError("This runs on the host, so it can't be traced. Inside jit or vmap, use eaic.ops.")
-        if array.is_deleted():
-            raise EAICError(
-                "A tensor was deleted, most likely donated to a jitted call. Pass the current ones."
-            )
-        whole = isinstance(array.sharding, jax.sharding.SingleDeviceSharding)
-        for shard in [array] if whole else _shards(array):
-            if is_accelerator(shard.device):
-                on_devices.append((number, shard))
-            else:
-                on_host.append((number, np.asarray(shard)))
+    # Asking each of thousands of tensors for its device would take longer than counting them.
+    nowhere_else = jax.device_count() == 1 and not is_accelerator(jax.devices()[0])
+    try:
+        for number, array in enumerate(arrays):
+            if nowhere_else or isinstance(array, np.ndarray | np.generic | jax.core.Tracer):
+                on_host.append((number, np.asarray(array)))
+                continue
+            for shard in _shards(array):
+                if is_accelerator(shard.device):
+                    on_devices.append((number, shard.block_until_ready()))
+                else:
+                    on_host.append((number, np.asarray(shard)))
+    except jax.errors.TracerArrayConversionError:
+        raise EAICError("This runs on the host, so it can't be traced. Inside jit or vmap, use eaic.ops.") from None
+    except RuntimeError as error:
+        raise EAICError(f"A tensor can't be read. If it was donated, pass the current one. {error}") from error
     return [piece for piece in on_host if piece[1].size], [piece for piece in on_devices if piece[1].size]

@@ -1,5 +1,6 @@
 """Arrays of any shapes, laid out as sheets of one shape for the CPU kernels."""
 
+import functools
 import threading
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -14,12 +15,25 @@ _ALIGNMENT = 64  # JAX copies an array that isn't aligned to this.
 _staging = threading.local()
 
 
-def _staging_buffer() -> np.ndarray:
-    """This thread's own sheet. Reusing it saves a page fault for every 4 kB."""
-    if not hasattr(_staging, "buffer"):
-        raw = np.zeros(SHEET_BYTES + _ALIGNMENT, np.uint8)
-        _staging.buffer = raw[-raw.ctypes.data % _ALIGNMENT :][:SHEET_BYTES]
-    return _staging.buffer
+def _aligned_zeros() -> np.ndarray:
+    raw = np.zeros(SHEET_BYTES + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:SHEET_BYTES]
+
+
+_shared_zeros = functools.cache(_aligned_zeros)
+
+
+def _staging_buffer(use: str) -> np.ndarray:
+    """A sheet of this thread's own. Reusing it saves a page fault for every 4 kB."""
+    if not hasattr(_staging, use):
+        setattr(_staging, use, _aligned_zeros())
+    return getattr(_staging, use)
+
+
+@functools.cache
+def _paddings(dtype: np.dtype) -> list[np.ndarray]:
+    zeros = np.zeros(ROW, dtype)
+    return [zeros[: -size % ROW] for size in range(ROW)]
 
 
 class Sheet(NamedTuple):
@@ -42,17 +56,22 @@ class Sheet(NamedTuple):
         first = self.parts[0]
         if first.nbytes == SHEET_BYTES and first.dtype == self.dtype and first.flags.c_contiguous:
             return first.reshape(-1, ROW)
-        buffer = _staging_buffer().view(self.dtype)
-        zeros = np.zeros(ROW, self.dtype)
-        padded = []
-        for part in self.parts:
-            padded.append(part if part.dtype.kind != "V" else part.astype(self.dtype))
-            if spare := -part.size % ROW:
-                padded.append(zeros[:spare])
+        buffer, paddings = _staging_buffer("values").view(self.dtype), _paddings(self.dtype)
+        padded = [array for part in self.parts for array in (part, paddings[part.size % ROW])]
         used = sum(self.rows) * ROW
-        np.concatenate(padded, axis=None, out=buffer[:used])
+        np.concatenate(padded, axis=None, out=buffer[:used], casting="unsafe")
         buffer[used : int(self.blocks) * BLOCK_ROWS * ROW] = 0
         return buffer.reshape(-1, ROW)
+
+    def first_cells(self, bins: int) -> np.ndarray:
+        """For each value, where its part's histogram starts if they lie end to end."""
+        size = SHEET_BYTES // self.dtype.itemsize
+        if len(self.parts) == 1:
+            return _shared_zeros().view(np.uint16)[:size]
+        cells = _staging_buffer("cells").view(np.uint16)[:size]
+        by_row = self.by_row((np.arange(len(self.parts)) * bins).astype(np.uint16))[: self.blocks * BLOCK_ROWS]
+        cells.reshape(-1, ROW)[: len(by_row)] = by_row[:, None]
+        return cells
 
     def by_owner(self, per_row: np.ndarray, dtype: type) -> np.ndarray:
         """Add up a kernel's results, which have a column for each row, into a row for each part."""
@@ -68,7 +87,8 @@ class Sheet(NamedTuple):
 
 def _cut(array: np.ndarray, size: int) -> list[np.ndarray]:
     """Views of at most `size` values. Where the layout allows, the whole ones are aligned."""
-    array = array.transpose(np.argsort(np.abs(array.strides))[::-1])
+    if not array.flags.c_contiguous:
+        array = array.transpose(np.argsort(np.abs(array.strides))[::-1])
     if not array.flags.c_contiguous:
         return [array[window] for window in windows(array.shape, size)]
     flat = array.reshape(-1)
@@ -78,19 +98,19 @@ def _cut(array: np.ndarray, size: int) -> list[np.ndarray]:
 
 def sheets(pieces: Iterable[Piece], dtype: np.dtype, most_parts: int) -> Iterator[Sheet]:
     size = SHEET_BYTES // dtype.itemsize
-    sheet, free = Sheet(dtype, [], [], []), size // ROW
+    owners, parts, rows, free = [], [], [], size // ROW
     for owner, array in pieces:
-        for part in [array] if array.size <= size else _cut(array, size):
-            rows = -(-part.size // ROW)
-            if part.size == size:
-                yield Sheet(dtype, [owner], [part], [rows])
+        for part in (array,) if array.size <= size else _cut(array, size):
+            needed = -(-part.size // ROW)
+            if needed == size // ROW:
+                yield Sheet(dtype, [owner], [part], [needed])
                 continue
-            if rows > free or len(sheet.parts) == most_parts:
-                yield sheet
-                sheet, free = Sheet(dtype, [], [], []), size // ROW
-            sheet.owners.append(owner)
-            sheet.parts.append(part)
-            sheet.rows.append(rows)
-            free -= rows
-    if sheet.parts:
-        yield sheet
+            if needed > free or len(parts) == most_parts:
+                yield Sheet(dtype, owners, parts, rows)
+                owners, parts, rows, free = [], [], [], size // ROW
+            owners.append(owner)
+            parts.append(part)
+            rows.append(needed)
+            free -= needed
+    if parts:
+        yield Sheet(dtype, owners, parts, rows)
