@@ -178,5 +178,10 @@ def jobs(on_gpu):
         job(f"2^{power} bfloat16, 256 thresholds", half, GRID, **halves),
         job(f"2^{power} float32, r = 0.1", single, 0.1, _nearly, PyTorch_recipe=recipe),
         job(f"2^{power} float32, 100,000 thresholds", single, DENSE_GRID, **small),
-        job("2,000 small tensors, 256 thresholds", small_tensors if on_gpu else small_jax_tensors, GRID, **small),
+        job(
+            "2,000 small tensors, 256 thresholds",
+            small_tensors if on_gpu else small_jax_tensors,
+            GRID,
+            **small,
+        ),
     ]

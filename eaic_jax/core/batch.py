@@ -8,6 +8,20 @@ import numpy as np
 from eaic_jax.core.errors import EAICError
 
 
+_gather = jax.jit(lambda array, index: array[index])  # Outside jit, indexing is several launches.
+
+
+def take_rows(tree: Any, index: Any) -> Any:
+    def take(array: Any) -> Any:
+        return (
+            _gather(array, index)
+            if isinstance(array, jax.Array) and not isinstance(index, slice)
+            else array[index]
+        )
+
+    return jax.tree.map(take, tree)
+
+
 class Batch(NamedTuple):
     """Weights and trials have the shape of y. So has the offset, or one more axis for the classes."""
 
@@ -22,7 +36,7 @@ class Batch(NamedTuple):
         return len(self.y)
 
     def take(self, index: Any) -> "Batch":
-        return jax.tree.map(lambda array: array[index], self)
+        return take_rows(self, index)
 
     def live_rows(self) -> np.ndarray:
         """The rows that hold an observation."""

@@ -57,10 +57,15 @@ class Model:
     diverged: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
+    def has_float64_params(self) -> bool:
+        """Whether every array of parameters is float64. Python floats follow the arrays."""
+        dtypes = {leaf.dtype for leaf in jax.tree.leaves(self.params) if hasattr(leaf, "dtype")}
+        return dtypes <= {np.dtype(np.float64)}
+
+    @property
     def is_float64(self) -> bool:
-        """Whether the forward runs in float64: when every parameter is, or JAX is set to."""
-        leaves = jax.tree.leaves(self.params)
-        return bool(jax.enable_x64.value) or all(getattr(a, "dtype", None) == np.float64 for a in leaves)
+        """Whether the forward runs with JAX's 64-bit types on."""
+        return bool(jax.enable_x64.value) or self.has_float64_params
 
     def replace(self, **changes: Any) -> "Model":
         """A copy with other fields, such as `params=`."""

@@ -95,7 +95,9 @@ def bin_of(bits: jax.Array, table: Table, steps: int) -> jax.Array:
     return found
 
 
-def add_ones(histogram: jax.Array, cells: jax.Array, mode: str = "promise_in_bounds", ones: Any = None) -> jax.Array:
+def add_ones(
+    histogram: jax.Array, cells: jax.Array, mode: str = "promise_in_bounds", ones: Any = None
+) -> jax.Array:
     """`histogram.at[cells].add(1)`, without the cost of wrapping negative indices."""
     ones = jnp.ones(cells.size, histogram.dtype) if ones is None else ones
     return lax.scatter_add(histogram, cells.reshape(-1, 1), ones, _ONE_INDEX, mode=mode)

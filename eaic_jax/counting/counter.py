@@ -37,7 +37,7 @@ class Census(NamedTuple):
 def take_census(arrays: Sequence[Any], grid: Grid, pools: np.ndarray) -> Census:
     """Count every array over the grid. Arrays with the same entry in `pools` share a sigma."""
     on_host, on_devices = locate(arrays)
-    on_devices, fetched = device.worth_compiling(on_devices)
+    on_devices, fetched = device.worth_compiling(on_devices, grid.values.size)
     total = sum(array.size for _, array in itertools.chain(on_host, fetched, on_devices))
     with progress("Counting", 2 * total) as advance, np.errstate(invalid="ignore", under="ignore"):
         methods = host.methods(on_host + fetched, advance)

@@ -58,7 +58,11 @@ class Coded(Method):
     def _histogram(sheet: Sheet) -> tuple[int, np.ndarray, np.ndarray]:
         """The codes other than zero that occur, and how often."""
         values = sheet.values()
-        if sheet.rows[0] == len(values) and values.itemsize == 2 and np.count_nonzero(values[::97, 0] == 0) < 8:
+        if (
+            sheet.rows[0] == len(values)
+            and values.itemsize == 2
+            and np.count_nonzero(values[::97, 0] == 0) < 8
+        ):
             counts = _run(host_kernels.dense_code_histogram, values, _ones(values.size))
         else:
             counts = _run(host_kernels.code_histogram, values, sheet.blocks)
@@ -67,7 +71,9 @@ class Coded(Method):
 
     def moments(self) -> Moments:
         self._histograms, found = [], []
-        for number, parts in itertools.groupby(in_threads(self._histogram, self._sheets()), lambda done: done[0]):
+        for number, parts in itertools.groupby(
+            in_threads(self._histogram, self._sheets()), lambda done: done[0]
+        ):
             array = self.arrays[number]
             _, codes, counts = next(parts)
             merged = None
@@ -105,7 +111,9 @@ class Packed(Method):
     def moments(self) -> Moments:
         def measure(sheet: Sheet) -> tuple[Sheet, np.ndarray]:
             with np.errstate(all="ignore"):
-                return sheet, sheet.by_owner(_run(host_kernels.row_sums, sheet.values(), sheet.blocks), np.float64)
+                return sheet, sheet.by_owner(
+                    _run(host_kernels.row_sums, sheet.values(), sheet.blocks), np.float64
+                )
 
         sums = np.zeros((len(self.arrays), 2), np.longdouble)
         for sheet, part in self._over(measure, sheets(enumerate(self.arrays), self._dtype, _CELLS)):

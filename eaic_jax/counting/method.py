@@ -1,6 +1,7 @@
 """What the counter asks of each way of counting."""
 
 import functools
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
@@ -29,7 +30,13 @@ class Thresholds:
         self.shared = len(sigmas) == 1
         # Pieces arrive in order, so a short memory is enough.
         self.of_pool: Callable[[int], np.ndarray] = functools.lru_cache(2)(self._of_pool)
-        self.lookup: Callable[[int, np.dtype, Any], Lookup] = functools.lru_cache(16 if self.shared else 2)(self._lookup)
+        self._lookups = functools.lru_cache(16 if self.shared else 2)(self._lookup)
+        self._lock = threading.Lock()
+
+    def lookup(self, pool: int, dtype: np.dtype, device: Any) -> Lookup:
+        """With its table on the device."""
+        with self._lock:
+            return self._lookups(pool, dtype, device)
 
     def _of_pool(self, pool: int) -> np.ndarray:
         return self._grid.thresholds(self._sigmas[pool], self._ascending)

@@ -49,13 +49,21 @@ def locate(arrays: Sequence[Any]) -> tuple[list[Piece], list[Piece]]:
             if nowhere_else or isinstance(array, np.ndarray | np.generic | jax.core.Tracer):
                 on_host.append((number, np.asarray(array)))
                 continue
+            if array.is_deleted():
+                raise RuntimeError("Array has been deleted.")
             for shard in _shards(array):
                 if is_accelerator(shard.device):
-                    on_devices.append((number, shard.block_until_ready()))
+                    on_devices.append((number, shard))
                 else:
                     on_host.append((number, np.asarray(shard)))
     except jax.errors.TracerArrayConversionError:
-        raise EAICError("This runs on the host, so it can't be traced. Inside jit or vmap, use eaic.ops.") from None
+        raise EAICError(
+            "This runs on the host, so it can't be traced. Inside jit or vmap, use eaic.ops."
+        ) from None
     except RuntimeError as error:
-        raise EAICError(f"A tensor can't be read. If it was donated, pass the current one. {error}") from error
-    return [piece for piece in on_host if piece[1].size], [piece for piece in on_devices if piece[1].size]
+        raise EAICError(
+            f"A tensor can't be read. If it was donated, pass the current one. {error}"
+        ) from error
+    return [piece for piece in on_host if piece[1].size], [
+        piece for piece in on_devices if 0 not in piece[1].shape
+    ]

@@ -69,7 +69,9 @@ class Sheet(NamedTuple):
         if len(self.parts) == 1:
             return _shared_zeros().view(np.uint16)[:size]
         cells = _staging_buffer("cells").view(np.uint16)[:size]
-        by_row = self.by_row((np.arange(len(self.parts)) * bins).astype(np.uint16))[: self.blocks * BLOCK_ROWS]
+        by_row = self.by_row((np.arange(len(self.parts)) * bins).astype(np.uint16))[
+            : self.blocks * BLOCK_ROWS
+        ]
         cells.reshape(-1, ROW)[: len(by_row)] = by_row[:, None]
         return cells
 

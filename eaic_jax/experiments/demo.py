@@ -67,8 +67,15 @@ class Demo(Result):
             field: [getattr(row, field) for row in rows]
             for field in ("h", "k_eff", "pruned_eaic", "test_mse")
         }
+        errors = ranking.columns["test_mse"]
+        verdict = (
+            f"EAIC's pick keeps {ranking.columns['k_eff'][0]:,} parameters, and its held-out error is "
+            f"{errors[0] / min(errors) - 1:.1%} above the best model's."
+        )
         return [
-            Table(f"Abalone, {swept.k:,} parameters a model. {ranking.title}", shown, ranking.notes),
+            Table(
+                f"Abalone, {swept.k:,} parameters a model. {ranking.title}", shown, [*ranking.notes, verdict]
+            ),
             *agreement,
             Table(f"Pruning {self.comparison.best}", {"pick": ["unpruned", *_PICKS]} | picks, swept.notes),
         ]

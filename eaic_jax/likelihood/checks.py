@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from eaic_jax.core.batch import Batch, refuse
+from eaic_jax.core.batch import Batch, refuse, take_rows
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.family import Family
 from eaic_jax.likelihood.terms import given_trials
+
+_PROBED_ROWS = 256
 
 
 def check_response(family: Family, batch: Batch, eta_shape: tuple[int, ...], first_row: int) -> None:
@@ -38,17 +40,17 @@ def check_inputs(batch: Batch, first_row: int) -> None:
         refuse(bad, "x" + jax.tree_util.keystr(path), values, problem, first_row)
 
 
-def refuse_output(family: Family, batch: Batch, eta: np.ndarray, row: int, first_row: int) -> NoReturn:
-    """Say why a row has no finite likelihood."""
-    check_inputs(batch.take(slice(row, row + 1)), first_row + row)
-    values = eta[row][batch.weights[row] > 0].ravel()
+def refuse_output(family: Family, batch: Batch, eta: np.ndarray, row: int) -> NoReturn:
+    """Say why a row, which is the whole of `batch`, has no finite likelihood."""
+    check_inputs(batch, row)
+    values = eta[batch.weights > 0]
     if not np.isfinite(values).all():
         raise EAICError(
-            f"The model's output for row {first_row + row} is NaN or infinite, though its inputs are finite. "
+            f"The model's output for row {row} is NaN or infinite, though its inputs are finite. "
             "Look for an overflow, a log of 0 or bad BatchNorm statistics; mask logits with a finite number."
         )
     raise EAICError(
-        f"Row {first_row + row} has no finite {family.name} likelihood, with outputs from {values.min():.4g} to "
+        f"Row {row} has no finite {family.name} likelihood, with outputs from {values.min():.4g} to "
         f"{values.max():.4g}. The model must give the linear predictor, such as the log of a Poisson mean."
     )
 
@@ -62,26 +64,31 @@ def check_logits(eta: np.ndarray) -> None:
         )
 
 
-def check_evaluation_mode(
-    run: Callable[[Any, int], np.ndarray], batch: Batch, output: np.ndarray, split: bool
-) -> None:
-    """Refuse a model whose output depends on the random key or, if the data is `split`, on the other rows.
-
-    `run(x, seed)` gives eta for a batch, and `output` is that for this batch at seed 0.
-    """
+def probed_rows(batch: Batch) -> np.ndarray:
     rows = batch.live_rows()
-    kept = rows[: max(len(rows) // 2, 1)] if split else rows
-    index = np.full(batch.rows, kept[0])
-    index[kept] = kept
-    live = batch.weights[kept] > 0
-    before = output[kept][live]
+    return rows[: min(max(len(rows) // 2, 1), _PROBED_ROWS)]
+
+
+def check_evaluation_mode(
+    run: Callable[[Any, int], np.ndarray], batch: Batch, rows: np.ndarray | None, before: np.ndarray
+) -> None:
+    """Refuse a model whose output depends on the random key, or on the rest of the batch.
+
+    `run(x, seed)` gives some rows' outputs, and `before` is that for this batch at seed 0. `rows` lists them,
+    unless the batch is all of the data.
+    """
 
     def changes(x: Any, seed: int) -> bool:
         # A GPU's atomic sums round differently from run to run.
         noise = 1e-5 * np.ptp(before) + 4 * jnp.finfo(jnp.float32).eps * np.abs(before).max()
-        return not (np.abs(run(x, seed)[kept][live] - before) <= noise).all()
+        return not (np.abs(run(x, seed) - before) <= noise).all()
 
-    if not changes(batch.take(index).x, 1):
+    other_x = batch.x
+    if rows is not None:
+        index = np.full(batch.rows, rows[0])
+        index[rows] = rows
+        other_x = take_rows(batch.x, index)
+    if not changes(other_x, 1):
         return
     fix = "Make the model honour the flag in call=lambda net, x, train: net(x, train=train)."
     if changes(batch.x, 1):

@@ -21,7 +21,6 @@ from eaic_jax.likelihood.checks import check_response
 from eaic_jax.likelihood.terms import output_shape
 
 _PROBE_ROWS = 251  # A prime that no layer is likely to have as a size.
-_MOST_ROWS = 2**14
 _CPU_VALUES = 2**20
 _ACCELERATOR_VALUES = 2**26
 
@@ -61,9 +60,18 @@ def _largest_per_row(jaxpr: Any) -> int:
 
 
 def in_models_precision(model: Model, x: Any) -> Any:
-    if all(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(model.params)):
-        return jax.tree.map(lambda a: a.astype(np.float64) if jnp.issubdtype(a.dtype, jnp.floating) else a, x)
-    return x
+    """Inputs, or their stand-ins, for a model: in float64 if all its parameters are."""
+
+    def widen(leaf: Any) -> Any:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return (
+            leaf.update(dtype=np.float64)
+            if isinstance(leaf, jax.ShapeDtypeStruct)
+            else leaf.astype(np.float64)
+        )
+
+    return jax.tree.map(widen, x) if model.has_float64_params else x
 
 
 class Chunk(NamedTuple):
@@ -77,10 +85,12 @@ class Chunk(NamedTuple):
 
 def _padded(batch: Batch, start: int, size: int) -> Batch:
     rows = min(size, batch.rows - start)
-    index = np.arange(start, start + size)
-    index[rows:] = start  # Real rows, because zeros can make a model divide by zero.
-    whole = rows == size and not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch.x))
-    x, *response = batch.take(slice(start, start + size) if whole else index)
+    index: Any = slice(start, start + size)
+    # On a device, each new slice would compile, where one gather serves them all.
+    if rows < size or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch.x)):
+        index = np.arange(start, start + size)
+        index[rows:] = start  # Real rows, because zeros can make a model divide by zero.
+    x, *response = batch if batch.rows == size else batch.take(index)
     padded = Batch(x, *(None if array is None else array.astype(np.float64) for array in response))
     padded.weights[rows:] = 0
     return padded
@@ -93,6 +103,7 @@ class Chunker:
         size = sum(np.size(leaf) for leaf in jax.tree.leaves(model.params))
         # Each chunk reads every weight, so a large model needs large chunks.
         self._budget = max(_CPU_VALUES if on_cpu else _ACCELERATOR_VALUES, size // 4)
+        self._most_rows = 2**12 if on_cpu else 2**16
         self._plans: dict[Any, tuple[int, tuple[int, ...]]] = {}
         self._checked = False
         self.splits = not (data.in_memory and batch_size and batch_size >= data.rows)
@@ -103,8 +114,10 @@ class Chunker:
                 self._batch_size, batch.rows if self._data.in_memory else next_power_of_two(batch.rows)
             )
         per_row = _largest_per_row(_trace(self._model, with_rows(batch.x, _PROBE_ROWS)).jaxpr)
-        most = min(next_power_of_two(self._budget // per_row + 1) // 2 or 1, _MOST_ROWS)
+        most = min(next_power_of_two(self._budget // per_row + 1) // 2 or 1, self._most_rows)
         even = math.ceil(batch.rows / math.ceil(batch.rows / most))
+        if self._data.in_memory and even == batch.rows > 2**12:
+            return even  # Worth a program of its own.
         size = next_power_of_two(even)
         step = size // 8 if self._data.in_memory and size > 256 else size
         return math.ceil(even / step) * step
@@ -114,8 +127,8 @@ class Chunker:
         key = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch))
         if key not in self._plans:
             with jax.enable_x64(self._float64):
-                empty = batch.take(slice(0))
-                like = with_rows(empty._replace(x=in_models_precision(self._model, empty.x)), batch.rows)
+                like = with_rows(batch, batch.rows)
+                like = like._replace(x=in_models_precision(self._model, like.x))
                 size = self._size(like._replace(y=batch.y))
                 self._plans[key] = size, eta_shape(self._model, like, size)
         return self._plans[key]

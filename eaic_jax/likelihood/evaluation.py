@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from eaic_jax.core.batch import Batch
+from eaic_jax.core.batch import Batch, take_rows
 from eaic_jax.core.data import Data
 from eaic_jax.core.devices import cores, devices_of, host_device, in_threads
 from eaic_jax.core.errors import whole_number
@@ -18,8 +18,7 @@ from eaic_jax.likelihood import checks, kernels
 from eaic_jax.likelihood.chunks import Chunk, Chunker, running_users_code
 from eaic_jax.likelihood.fit import Fit
 
-_MOST_VARIANTS_PER_CALL = 8
-_MOST_STACKED_VALUES = 2**22
+_MOST_VARIANTS_PER_CALL = 16
 _MOST_KEPT_BYTES = 2**29
 
 
@@ -45,11 +44,12 @@ class Evaluator:
     ) -> None:
         devices = devices_of((model.params, model.state))
         self._device = devices[0] if len(devices) == 1 else None
-        on_cpu = devices[0].platform == "cpu"
+        self._on_cpu = on_cpu = devices[0].platform == "cpu"
         # Programs that span devices can deadlock if two threads launch them in different orders.
         self._threads = 1 if self._device is None else cores() if on_cpu else 2
         self._float64_device = host_device() if devices[0].platform == "tpu" else None
         self._float64 = model.is_float64
+        self._most_stacked = 2**20 if on_cpu else 2**24
         self._measured = measured
         self._kept: list[_Placed] | None = None
         self.data = data
@@ -90,20 +90,29 @@ class Evaluator:
             return kernels.sums(self.model.family, self._measured, outputs, np.int32(count), placed.response)
 
     def _check(self, chunk: Chunk, output: jax.Array, row_loss: np.ndarray, first: bool) -> None:
-        def as_eta(output: jax.Array) -> np.ndarray:
-            values = np.asarray(output).reshape(chunk.eta_shape)
-            return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
+        def eta_of(output: jax.Array, rows: np.ndarray) -> np.ndarray:
+            # From an accelerator, fetch only those rows.
+            with jax.enable_x64(True):
+                whole = np.asarray(output) if self._on_cpu else output
+                values = np.asarray(take_rows(whole.reshape(chunk.eta_shape), rows))
+            return values.astype(np.promote_types(values.dtype, np.float32), copy=False)
 
         family, batch = self.model.family, chunk.batch
         if np.isinf(row_loss).any():
-            checks.refuse_output(family, batch, as_eta(output), int(np.argmax(row_loss)), chunk.first_row)
+            row = int(np.argmax(row_loss))
+            eta = eta_of(output, np.array([row]))
+            checks.refuse_output(family, batch.take(slice(row, row + 1)), eta, chunk.first_row + row)
         if first:
-            eta = as_eta(output)
+            rows = checks.probed_rows(batch)
+            live = batch.weights[rows] > 0
+            eta = eta_of(output, rows)[live]
             if family.labels:
-                checks.check_logits(eta[batch.weights > 0][:256])
-            checks.check_evaluation_mode(
-                lambda x, seed: as_eta(self._output(self.place(x), seed)), batch, eta, self.chunks.splits
-            )
+                checks.check_logits(eta[:256])
+
+            def run(x: Any, seed: int) -> np.ndarray:
+                return eta_of(self._output(self.place(x), seed), rows)[live]
+
+            checks.check_evaluation_mode(run, batch, rows if self.chunks.splits else None, eta)
 
     def fit(self) -> Fit:
         """One pass of the model as it is. Refuses outputs that aren't finite, or not repeatable."""
@@ -158,9 +167,7 @@ class Evaluator:
                     alive = np.flatnonzero(totals[:, 0] <= ceilings)
                     if not len(alive):
                         return
-                    small = (
-                        math.prod(placed.chunk.eta_shape) * _MOST_VARIANTS_PER_CALL <= _MOST_STACKED_VALUES
-                    )
+                    small = math.prod(placed.chunk.eta_shape) * _MOST_VARIANTS_PER_CALL <= self._most_stacked
                     stack = _MOST_VARIANTS_PER_CALL if small else 1
                     calls = max(
                         math.ceil(len(alive) / stack), self._threads * placed.chunk.rows // self.data.rows

@@ -78,9 +78,9 @@ class Categorical(Family):
     metric = "accuracy"
 
     def loss(self, y: jax.Array, eta: jax.Array) -> jax.Array:
-        # Selecting by a mask has a cheaper gradient than a gather, which needs a scatter.
-        chosen = jnp.arange(eta.shape[-1]) == y[..., None].astype(jnp.int32)
-        loss = -jnp.where(chosen, jax.nn.log_softmax(eta), 0).sum(axis=-1)
+        shifted = eta - jax.lax.stop_gradient(eta.max(axis=-1, keepdims=True))
+        chosen = jnp.take_along_axis(shifted, y[..., None].astype(jnp.int32), axis=-1, mode="clip")
+        loss = jnp.log(jnp.exp(shifted).sum(axis=-1)) - chosen[..., 0]
         return jnp.where((y >= 0) & (y < eta.shape[-1]), loss, jnp.nan)
 
     def in_support(self, y: np.ndarray) -> np.ndarray:

@@ -20,6 +20,9 @@ from eaic_jax.likelihood import terms
 Edit = Callable[[Any, Any, jax.Array], Any]
 """(params, what all the variants share, one variant's setting) -> that variant's params."""
 
+# At full precision, XLA's own GPU matrix kernels are no faster than cuBLAS, and take seconds each to tune.
+_LIBRARY_PRODUCTS = {"xla_gpu_enable_triton_gemm": False}
+
 
 def _for_first(count: jax.Array, function: Callable[[jax.Array], Any], inputs: jax.Array) -> Any:
     """`lax.map` over the first `count` inputs only. One program serves every count, with the same rounding."""
@@ -40,13 +43,13 @@ def _evaluate(forward: Forward, params: Any, state: Any, x: Any, seed: Any) -> A
         return forward(params, state, x, jax.random.key(seed), False)[0]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=_LIBRARY_PRODUCTS)
 def output(forward: Forward, params: Any, state: Any, x: Any, seed: Any) -> Any:
     """The model's output in evaluation mode, as a stack of one."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], _evaluate(forward, params, state, x, seed))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=_LIBRARY_PRODUCTS)
 def edited_outputs(
     forward: Forward,
     edit: Edit,

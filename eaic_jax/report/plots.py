@@ -1,5 +1,6 @@
 """`plot`: a matplotlib Figure for any result."""
 
+import io
 from collections.abc import Callable
 from typing import Any
 
@@ -34,8 +35,6 @@ _STYLE: Any = {
 class _Figure(Figure):
     def _repr_png_(self) -> bytes:
         """A notebook shows this even if pyplot was never imported."""
-        import io
-
         image = io.BytesIO()
         self.savefig(image, format="png")
         return image.getvalue()
@@ -52,14 +51,24 @@ def _label(name: Any) -> str:
     return text if len(text) <= 40 else f"{text[:19]}…{text[-20:]}"
 
 
-def _logarithmic(axes: Axes, which: str, values: Any) -> None:
-    """A log scale that has room for 0, if the values span enough to need one."""
+def _logarithmic(axes: Axes, values: Any) -> None:
+    """A log x axis that has room for 0, if the values span enough to need one."""
     values = np.abs(np.asarray(values, float))
     positive = values[np.isfinite(values) & (values > 0)]
     if len(positive) and positive.max() > 30 * positive.min():
-        linear_below = 10 ** np.floor(np.log10(max(positive.min(), positive.max() / 1e6)))
-        getattr(axes, f"set_{which}scale")("symlog", linthresh=linear_below, linscale=0.4)
-        getattr(axes, f"{which}axis").set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+        linear_below = 10 ** np.floor(np.log10(max(positive.min(), positive.max() / 300)))
+        axes.set_xscale("symlog", linthresh=linear_below, linscale=1)
+        axes.set_xlim(-0.15 * linear_below if values.min() < linear_below else None, 1.3 * positive.max())
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+
+
+def _zoom(axes: Axes, sweep: Sweep, least_k_eff: int, *curves: Any) -> None:
+    """Fit the y axis to the thresholds up to just past the picks. The ruined models beyond would flatten them."""
+    beyond = np.unique(sweep.k_eff[sweep.k_eff < least_k_eff])[-2:]
+    values = np.concatenate([curve[sweep.k_eff >= beyond.min(initial=least_k_eff)] for curve in curves])
+    values = values[np.isfinite(values)]
+    if len(values) and (margin := 0.1 * np.ptp(values)):
+        axes.set_ylim(values.min() - margin, values.max() + margin)
 
 
 def _curve(axes: Axes, x: Any, y: Any, **style: Any) -> Any:
@@ -101,7 +110,7 @@ def _counts(counts: Counts) -> Figure:
         color="grey",
         linestyle="--",
     )
-    _logarithmic(curve, "x", x)
+    _logarithmic(curve, x)
     curve.set(xlabel=name, ylabel="share at or below h")
     curve.yaxis.set_major_formatter(PercentFormatter(1))
     curve.legend()
@@ -142,6 +151,10 @@ def _sweep(sweep: Sweep) -> Figure:
         panels[2].set(ylabel=f"held-out {held_out.replace('mse', 'mean squared error')}")
     if sweep.safe and sweep.lowest:
         _curve(panels[1], x, sweep.pruned_eaic, label="pruned EAIC")
+        least = min(sweep.safe.k_eff, sweep.lowest.k_eff)
+        _zoom(panels[1], sweep, least, sweep.eaic, sweep.pruned_eaic)
+        if held_out:
+            _zoom(panels[2], sweep, least, getattr(sweep, f"test_{held_out}"))
         for pick, row, colour, dashes in (
             ("safe", sweep.safe, _SAFE, "-"),
             ("lowest", sweep.lowest, _LOWEST, ":"),
@@ -152,7 +165,7 @@ def _sweep(sweep: Sweep) -> Figure:
                     (row.r if row.h is None else row.h) or 0, color=colour, linestyle=dashes, label=label
                 )
     for axes in panels:
-        _logarithmic(axes, "x", x)
+        _logarithmic(axes, x)
         axes.set(xlabel=name)
     panels[1].legend()
     return figure
@@ -183,9 +196,9 @@ def _sweeps(sweeps: Sweeps) -> Figure:
                     fillstyle="none",
                     markersize=8,
                 )
-    _logarithmic(kept, "x", np.concatenate([_threshold_axis(sweep)[0] for sweep in sweeps.values()]))
+    _logarithmic(kept, np.concatenate([_threshold_axis(sweep)[0] for sweep in sweeps.values()]))
     for axes in panels:
-        _logarithmic(axes, "x", np.concatenate([sweep.k_eff for sweep in sweeps.values()]))
+        _logarithmic(axes, np.concatenate([sweep.k_eff for sweep in sweeps.values()]))
     _name_lines(figure, lines, sweeps)
     return figure
 

@@ -80,15 +80,17 @@ class Curve:
             )
         grid = dataclasses.replace(grid, values=grid.values.reshape(-1))
         tensors = named_tensors(model, options.include, options.exclude)
-        nonzero = int(count_tensors(tensors, make_grid(None, 0)).k_eff)
-        self._own = options.importance is None
+        self._own, nonzero = options.importance is None, None
         if options.importance is not None:
+            nonzero = int(count_tensors(tensors, make_grid(None, 0)).k_eff)
             tensors = signed_importance(options.importance, model, data, tensors)
         what = "parameters" if self._own else "importance"
         if options.r is None and options.h is None:
             grid = default_grid(tensors, grid.per_tensor, what)
         self._tensors, self.values = tensors, grid.values
-        self.counts = count_tensors(tensors, grid, what)
+        counts = count_tensors(tensors, dataclasses.replace(grid, values=np.append(grid.values, 0)), what)
+        nonzero = int(counts.k_eff[-1]) if nonzero is None else nonzero
+        self.k, self.sigma = counts.k + model.family.dispersions, counts.sigma
 
         self.evaluator = Evaluator(model, data, options.batch_size)
         if many_passes:
@@ -97,14 +99,14 @@ class Curve:
 
         dispersions = model.family.dispersions
         shapes = [array.shape for array in tensors.arrays]
-        rule = Rule(tensors.positions, shapes, self.counts.tensor_h, None if self._own else tensors.arrays)
+        rule = Rule(tensors.positions, shapes, counts.tensor_h[:, :-1], None if self._own else tensors.arrays)
         log_likelihood = float(self.fit.log_likelihood(self.fit.loss))
-        k_eff = self.counts.k_eff + dispersions
-        self.points = Points(self.counts.r, self.counts.h, k_eff, log_likelihood, nonzero + dispersions, rule)
+        h, k_eff = None if counts.h is None else counts.h[:-1], counts.k_eff[:-1] + dispersions
+        self.points = Points(counts.r[:-1], h, k_eff, log_likelihood, nonzero + dispersions, rule)
         self.mask_k_eff, self._first_points, self.mask_of = np.unique(
             k_eff, return_index=True, return_inverse=True
         )
-        self.removes_nothing = self.mask_k_eff - dispersions == (nonzero if self._own else self.counts.k)
+        self.removes_nothing = self.mask_k_eff - dispersions == (nonzero if self._own else counts.k)
 
     @functools.cached_property
     def _variants(self) -> Variants:

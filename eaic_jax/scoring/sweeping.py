@@ -35,13 +35,13 @@ def _sweep(model: Model, data: Data, options: Options, prune: bool, test: Data |
             unpruned_held_out = test_fit.held_out(test_fit.loss, test_fit.measure, fit.dispersion(fit.loss))
     return Sweep(
         n=fit.n,
-        k=curve.counts.k + dispersions,
-        sigma=curve.counts.sigma,
+        k=curve.k,
+        sigma=curve.sigma,
         pruned_log_likelihood=pruned,
         zero_residual=fit.zero_residual,
         _points=curve.points,
         _values=curve.values,
-        _empty=curve.counts.k_eff == 0,
+        _empty=curve.points.k_eff == dispersions,
         _safe=safe,
         _lowest=lowest,
         _held_out=held_out,
