@@ -27,8 +27,7 @@ def main():
     platform, kind = in_own_process(describe_device)
     on_gpu = platform == "gpu"
     print(
-        f"{kind}, {os.cpu_count()} cores;",
-        ", ".join(f"{name} {version(name)}" for name in ("jax", "numpy", "torch")),
+        f"{kind}, {os.cpu_count()} cores;", ", ".join(f"{name} {version(name)}" for name in ("jax", "numpy", "torch"))
     )
     jobs = (SUITES[name].jobs(on_gpu, *[arguments.mnist] * (name != "count")) for name in suites)
     chosen = (job for job in itertools.chain.from_iterable(jobs) if arguments.only in job.name)

@@ -90,9 +90,7 @@ def numpy_threads(make, r):
         blocks = _blocks(arrays)
         size, total, squares = sum(pool.map(sums, blocks))
         return sum(
-            pool.map(
-                partial(above, h=_rounded_down(r * np.sqrt((squares - total**2 / size) / (size - 1)))), blocks
-            )
+            pool.map(partial(above, h=_rounded_down(r * np.sqrt((squares - total**2 / size) / (size - 1)))), blocks)
         )
 
     return run
@@ -146,9 +144,7 @@ def torch_histogram(make, r, device):
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).float()
         squares = torch.linalg.vector_norm(flat, dtype=torch.float64).item() ** 2
         sigma = np.sqrt((squares - flat.sum(dtype=torch.float64).item() ** 2 / len(flat)) / (len(flat) - 1))
-        bins = torch.bucketize(
-            flat.abs_(), torch.from_numpy(_rounded_down(r * sigma)).to(device), out_int32=True
-        )
+        bins = torch.bucketize(flat.abs_(), torch.from_numpy(_rounded_down(r * sigma)).to(device), out_int32=True)
         return np.cumsum(torch.histc(bins, len(r) + 1, 0, len(r) + 1).cpu().numpy()[:0:-1])[::-1]
 
     return run
@@ -164,9 +160,7 @@ def jobs(on_gpu):
         return Job(f"`count`, {name}", partial(ours, make, r), peers, agree)
 
     power, width = (30, 2048) if on_gpu else (26, 768)
-    single, half = (
-        partial(transformer, 2**power, width, dtype) for dtype in (np.float32, ml_dtypes.bfloat16)
-    )
+    single, half = (partial(transformer, 2**power, width, dtype) for dtype in (np.float32, ml_dtypes.bfloat16))
     recipe = partial(paper_recipe, device="cuda" if on_gpu else "cpu")
     sorts = {"NumPy_sort": numpy_sort, "NumPy_on_threads": numpy_threads}
     if on_gpu:
@@ -178,10 +172,5 @@ def jobs(on_gpu):
         job(f"2^{power} bfloat16, 256 thresholds", half, GRID, **halves),
         job(f"2^{power} float32, r = 0.1", single, 0.1, _nearly, PyTorch_recipe=recipe),
         job(f"2^{power} float32, 100,000 thresholds", single, DENSE_GRID, **small),
-        job(
-            "2,000 small tensors, 256 thresholds",
-            small_tensors if on_gpu else small_jax_tensors,
-            GRID,
-            **small,
-        ),
+        job("2,000 small tensors, 256 thresholds", small_tensors if on_gpu else small_jax_tensors, GRID, **small),
     ]

@@ -95,9 +95,7 @@ def run(jobs, seconds, on_gpu):
                 f"{timing.warm * 1e3:,.1f} ms",
                 "" if timing is ours else f"**{timing.warm / ours.warm:.1f}x**",
                 f"{timing.first:.2f} s",
-                f"{sum(timing.compilations):.2f} s ({len(timing.compilations)})"
-                if timing.compilations
-                else "",
+                f"{sum(timing.compilations):.2f} s ({len(timing.compilations)})" if timing.compilations else "",
                 f"{(timing.device_bytes if on_gpu else timing.host_bytes) / 2**20:,.0f} MB",
             ]
             print(f"| {' | '.join(cells)} |", flush=True)

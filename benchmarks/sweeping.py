@@ -54,11 +54,7 @@ def torch_loop(path, widths, weights, device):
         whole, *curve = torch.stack([at(h) for h in (0, *thresholds)]).cpu().numpy()
         curve, classes = np.array(curve), y.bincount().cpu().numpy()
         allowed = 0.01 * min(len(y), whole - classes @ np.log(classes / len(y)))
-        return {
-            None: curve,
-            "safe": k_eff[curve >= whole - allowed][-1],
-            "lowest": k_eff[np.argmin(k_eff - curve)],
-        }
+        return {None: curve, "safe": k_eff[curve >= whole - allowed][-1], "lowest": k_eff[np.argmin(k_eff - curve)]}
 
     return run
 

@@ -34,9 +34,7 @@ def ours(path, widths, nets):
         return from_nnx(MLP(widths, nnx.Rngs(key)), "categorical")
 
     def run():
-        models = train(
-            make, Data(x, y), optimizer=optax.adam(1e-3), seeds=range(nets), epochs=1, batch_size=128
-        )
+        models = train(make, Data(x, y), optimizer=optax.adam(1e-3), seeds=range(nets), epochs=1, batch_size=128)
         return models.history["loss"].mean()
 
     x, y = mnist(path, widths[0])
@@ -48,9 +46,7 @@ def ours(path, widths, nets):
 def torch_net(widths):
     import torch
 
-    layers = [
-        layer for a, b in itertools.pairwise(widths) for layer in (torch.nn.Linear(a, b), torch.nn.ReLU())
-    ]
+    layers = [layer for a, b in itertools.pairwise(widths) for layer in (torch.nn.Linear(a, b), torch.nn.ReLU())]
     return torch.nn.Sequential(*layers[:-1])
 
 

@@ -44,9 +44,7 @@ def regression(n=200, seed=0, slopes=(2.0, -1.0, 0.5, 0, 0, 0)):
 
 
 def make_linear(key, columns=6):
-    return eaic.from_function(
-        linear, {"w": jax.random.normal(key, (columns,)) * 0.1, "b": jnp.zeros(())}, "gaussian"
-    )
+    return eaic.from_function(linear, {"w": jax.random.normal(key, (columns,)) * 0.1, "b": jnp.zeros(())}, "gaussian")
 
 
 def teacher(n=300, widths=(6, 16, 4), seed=0):
@@ -74,9 +72,7 @@ class LinenRegularized(linen.Module):
 
     @linen.compact
     def __call__(self, x, train=True):
-        x = linen.BatchNorm(use_running_average=not train, momentum=0.9, name="norm")(
-            linen.Dense(16, name="hidden")(x)
-        )
+        x = linen.BatchNorm(use_running_average=not train, momentum=0.9, name="norm")(linen.Dense(16, name="hidden")(x))
         return linen.Dense(4, name="out")(linen.Dropout(self.rate, deterministic=not train)(linen.relu(x)))
 
 
@@ -98,9 +94,7 @@ class Transformer(nnx.Module):
 
 
 def transformer_model(net):
-    return eaic.from_nnx(
-        net, "categorical", call=lambda net, x, train: net(x["tokens"], x["mask"], train=train)
-    )
+    return eaic.from_nnx(net, "categorical", call=lambda net, x, train: net(x["tokens"], x["mask"], train=train))
 
 
 def sentences(count=23):

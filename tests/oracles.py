@@ -35,9 +35,7 @@ def mlp(layers, x):
 
 
 def categorical(logits, y):
-    return np.take_along_axis(special.log_softmax(np.asarray(logits, np.float64), -1), y[..., None], -1)[
-        ..., 0
-    ]
+    return np.take_along_axis(special.log_softmax(np.asarray(logits, np.float64), -1), y[..., None], -1)[..., 0]
 
 
 def gaussian(mean, y):
@@ -46,8 +44,6 @@ def gaussian(mean, y):
 
 
 def run_python(code, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

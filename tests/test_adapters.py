@@ -13,9 +13,7 @@ DATA = eaic.Data(X, Y)
 
 def snapshot(net):
     leaves = jax.tree.leaves(nnx.state(net))
-    return [
-        np.array(jax.random.key_data(a) if str(a.dtype).startswith("key") else a).tolist() for a in leaves
-    ]
+    return [np.array(jax.random.key_data(a) if str(a.dtype).startswith("key") else a).tolist() for a in leaves]
 
 
 def test_three_adapters_give_one_score_equal_to_numpy():
@@ -40,9 +38,7 @@ def test_three_adapters_give_one_score_equal_to_numpy():
     k, k_eff = len(oracles.pooled(params)), oracles.k_eff(params, 0.1 * oracles.sigma(params))
     for model in (
         eaic.from_nnx(net, family="categorical"),
-        eaic.from_linen(
-            nets.LinenRegularized(), {"params": params, "batch_stats": statistics}, family="categorical"
-        ),
+        eaic.from_linen(nets.LinenRegularized(), {"params": params, "batch_stats": statistics}, family="categorical"),
         eaic.from_function(function, params, family="categorical"),
     ):
         score = eaic.score(model, DATA)
@@ -82,9 +78,7 @@ def test_a_transformer_over_a_loader_equals_each_sentence_alone():
     net, text = nets.Transformer(nnx.Rngs(0)), nets.sentences()
     with jax.default_matmul_precision("highest"):
         alone = [net(s[None], np.ones((1, len(s)), bool), train=False)[0] for s in text]
-    expected = [
-        oracles.categorical(logits, (s + 1) % 11).sum() for logits, s in zip(alone, text, strict=True)
-    ]
+    expected = [oracles.categorical(logits, (s + 1) % 11).sum() for logits, s in zip(alone, text, strict=True)]
     model = nets.transformer_model(net)
     for data in (nets.sentence_loader(), eaic.Data(*nets.padded(text))):
         score = eaic.score(model, data)
@@ -92,9 +86,7 @@ def test_a_transformer_over_a_loader_equals_each_sentence_alone():
         assert score.k == 11 * 8 + 4 * (8 * 8 + 8) + 2 * 8
         np.testing.assert_allclose(score.pointwise, expected, rtol=1e-5)
     sweep = eaic.sweep(model, nets.sentence_loader(), [0.05, 0.5])
-    assert eaic.score(eaic.prune(model, sweep[1]), data).log_likelihood == pytest.approx(
-        sweep.pruned_log_likelihood[1]
-    )
+    assert eaic.score(eaic.prune(model, sweep[1]), data).log_likelihood == pytest.approx(sweep.pruned_log_likelihood[1])
 
 
 def test_a_linen_call_reaches_other_methods_and_unhashable_fields():
@@ -117,30 +109,22 @@ def test_a_linen_call_reaches_other_methods_and_unhashable_fields():
 
 def test_a_function_may_hold_integers_and_other_objects():
     params = {"w": jnp.array([1.0, 2.0]), "columns": np.array([3, 0]), "link": jnp.tanh, "power": 2}
-    model = eaic.from_function(
-        lambda p, x: p["link"](x[:, p["columns"]] @ p["w"]) ** p["power"], params, "gaussian"
-    )
+    model = eaic.from_function(lambda p, x: p["link"](x[:, p["columns"]] @ p["w"]) ** p["power"], params, "gaussian")
     score = eaic.score(model, eaic.Data(X, X[:, 1]))
     assert score.k == 3
-    assert score.log_likelihood == pytest.approx(
-        oracles.gaussian(np.tanh(X[:, 3] + 2.0 * X[:, 0]) ** 2, X[:, 1])
-    )
+    assert score.log_likelihood == pytest.approx(oracles.gaussian(np.tanh(X[:, 3] + 2.0 * X[:, 0]) ** 2, X[:, 1]))
 
 
 def test_dropout_that_stays_on_is_refused():
     net = nets.Transformer(nnx.Rngs(0))
-    stuck = eaic.from_nnx(
-        net, "categorical", call=lambda net, x, train: net(x["tokens"], x["mask"], train=True)
-    )
+    stuck = eaic.from_nnx(net, "categorical", call=lambda net, x, train: net(x["tokens"], x["mask"], train=True))
     with pytest.raises(eaic.EAICError, match="changes with the random key"):
         eaic.score(stuck, nets.sentence_loader())
 
 
 def test_batch_statistics_are_refused_unless_the_batch_is_all_the_data():
     module = nets.LinenRegularized(rate=0.0)
-    model = eaic.from_linen(
-        module, module.init(jax.random.key(0), X), "categorical", call=lambda net, x, train: net(x)
-    )
+    model = eaic.from_linen(module, module.init(jax.random.key(0), X), "categorical", call=lambda net, x, train: net(x))
     with pytest.raises(eaic.EAICError, match="other rows of its batch"):
         eaic.score(model, DATA)
     centred = eaic.from_function(lambda p, x: p * (x - x.mean()), jnp.ones(()), "gaussian")
@@ -168,18 +152,9 @@ def test_models_of_one_architecture_share_programs(compilations):
         (lambda: eaic.from_function(nets.mlp, LAYERS, "gausian"), "'gaussian'"),
         (lambda: eaic.from_function(nets.mlp, LAYERS, eaic.Family()), "Define log_density"),
         (lambda: eaic.score(nets.Regularized(nnx.Rngs(0)), DATA), "from_nnx"),
-        (
-            lambda: eaic.score(eaic.from_function(nets.mlp, LAYERS, "categorical"), (X, Y)),
-            r"eaic.Data\(x, y\)",
-        ),
-        (
-            lambda: eaic.score(eaic.from_function(nets.mlp, LAYERS[1:], "categorical"), DATA),
-            "batch of x = float32",
-        ),
-        (
-            lambda: eaic.score(eaic.from_function(lambda p, x: (x, x), LAYERS, "gaussian"), DATA),
-            "returned a tuple",
-        ),
+        (lambda: eaic.score(eaic.from_function(nets.mlp, LAYERS, "categorical"), (X, Y)), r"eaic.Data\(x, y\)"),
+        (lambda: eaic.score(eaic.from_function(nets.mlp, LAYERS[1:], "categorical"), DATA), "batch of x = float32"),
+        (lambda: eaic.score(eaic.from_function(lambda p, x: (x, x), LAYERS, "gaussian"), DATA), "returned a tuple"),
     ],
 )
 def test_bad_input(make, message):

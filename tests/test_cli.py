@@ -35,12 +35,7 @@ def test_the_demo(tmp_path):
     assert best["k_eff"] < 0.2 * best["k"]
     assert best["test_mse"] < 5.3  # The variance of the rings is 10.4.
     assert best["safe_test_mse"] < 1.05 * best["test_mse"]
-    assert sorted(path.stem for path in (tmp_path / "new").glob("*.png")) == [
-        "ranking",
-        "sweep",
-        "sweeps",
-        "training",
-    ]
+    assert sorted(path.stem for path in (tmp_path / "new").glob("*.png")) == ["ranking", "sweep", "sweeps", "training"]
 
 
 def test_the_demos_table(eaic, monkeypatch, tmp_path):
@@ -57,16 +52,14 @@ def digits(path, pixels=lambda x: x, **changes):
     rng = np.random.default_rng(0)
     x, y = rng.integers(0, 256, (160, 28, 28), np.uint8), rng.integers(0, 10, 160)
     np.savez(
-        path,
-        **{"x_train": pixels(x[:128]), "y_train": y[:128], "x_test": pixels(x[128:]), "y_test": y[128:]}
-        | changes,
+        path, **{"x_train": pixels(x[:128]), "y_train": y[:128], "x_test": pixels(x[128:]), "y_test": y[128:]} | changes
     )
     return path
 
 
 def test_reproduce_mnist_in_each_format_however_the_pixels_are_stored(eaic, tmp_path):
     def run(path, style):
-        status, out, _ = eaic("reproduce", "mnist", "--data", path, "--epochs", 1, "--format", style)
+        status, out, _ = eaic("reproduce", "mnist", "--data", path, "--epochs", 1, "--seeds", 2, "--format", style)
         assert status == 0
         return out
 
@@ -79,7 +72,7 @@ def test_reproduce_mnist_in_each_format_however_the_pixels_are_stored(eaic, tmp_
     ]
     for model in models:  # One step leaves them at chance.
         assert model["aic"] == pytest.approx(2 * model["k"] + 2 * 128 * np.log(10), abs=15)
-        assert model["test_accuracy"] * 32 / 100 in range(33)
+        assert model["test_accuracy"] * 64 / 100 in range(65)
     scaled = digits(tmp_path / "scaled.npz", lambda x: x.reshape(-1, 784).astype("f") / 255)
     assert [float(row["eaic"]) for row in csv.DictReader(run(scaled, "csv").splitlines())] == pytest.approx(
         [m["eaic"] for m in models]

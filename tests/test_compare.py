@@ -34,22 +34,17 @@ def test_ranks_differences_and_paired_standard_errors():
     table = eaic.compare(MODELS, DATA)
     frame = table.to_frame()
     eaic_values = {
-        name: 2 * (np.count_nonzero(m.params["w"]) + 2) - 2 * pointwise(name).sum()
-        for name, m in MODELS.items()
+        name: 2 * (np.count_nonzero(m.params["w"]) + 2) - 2 * pointwise(name).sum() for name, m in MODELS.items()
     }
     assert frame.index.tolist() == sorted(MODELS, key=eaic_values.get)
     assert (table.best, table.by, frame["rank"].tolist()) == ("true", "eaic", [1, 2, 3, 4])
     for name, row in frame.iterrows():
         assert row["difference"] == pytest.approx(eaic_values[name] - eaic_values["true"])
-        assert row["standard_error"] == pytest.approx(
-            2 * 200 * stats.sem(pointwise(name) - pointwise("true"))
-        )
+        assert row["standard_error"] == pytest.approx(2 * 200 * stats.sem(pointwise(name) - pointwise("true")))
 
 
 def test_held_out_loss_and_agreement():
-    table = eaic.compare(
-        MODELS, DATA, test=TEST, criteria={"backwards": lambda m, d: eaic.score(m, d).log_likelihood}
-    )
+    table = eaic.compare(MODELS, DATA, test=TEST, criteria={"backwards": lambda m, d: eaic.score(m, d).log_likelihood})
     frame = table.to_frame()
     assert frame["test_loss"].tolist() == pytest.approx(
         [-pointwise(name, TEST_X, TEST_Y).mean() for name in frame.index]
@@ -59,9 +54,7 @@ def test_held_out_loss_and_agreement():
         assert found.tau == pytest.approx(stats.kendalltau(frame[name], frame["test_loss"]).statistic)
         assert found.low <= found.tau <= found.high
         assert found.high - found.low > 0.5  # Four models prove little.
-        assert found.regret == pytest.approx(
-            frame["test_loss"][frame[name].idxmin()] - frame["test_loss"].min()
-        )
+        assert found.regret == pytest.approx(frame["test_loss"][frame[name].idxmin()] - frame["test_loss"].min())
     assert eaic.compare(MODELS, DATA, test=TEST, by="test_loss").best == frame["test_loss"].idxmin()
 
 
@@ -81,10 +74,7 @@ def test_tau_with_ties():
 
 
 def test_a_users_criterion_ranks_and_has_an_error_if_pointwise():
-    criteria = {
-        "size": lambda m, d: jnp.abs(m.params["w"]).sum(),
-        "absolute": lambda m, d: np.abs(Y - m.predict(X)),
-    }
+    criteria = {"size": lambda m, d: jnp.abs(m.params["w"]).sum(), "absolute": lambda m, d: np.abs(Y - m.predict(X))}
     by_size = eaic.compare(MODELS, DATA, criteria=criteria, by="size")
     assert by_size.best == "off"
     assert by_size.to_frame()["standard_error"].isna().all()
@@ -94,9 +84,7 @@ def test_a_users_criterion_ranks_and_has_an_error_if_pointwise():
 
 
 def scored(log_likelihood, k):
-    return dataclasses.replace(
-        eaic.score(MODELS["true"], DATA), log_likelihood=log_likelihood, k=k, df=k, k_eff=k
-    )
+    return dataclasses.replace(eaic.score(MODELS["true"], DATA), log_likelihood=log_likelihood, k=k, df=k, k_eff=k)
 
 
 @pytest.mark.parametrize(
@@ -147,10 +135,7 @@ def test_unlike_observations_are_refused_by_name(family, data, message):
 
 def test_the_same_rows_in_another_order_compare_but_do_not_pair():
     other_features = eaic.Data(2 * X, Y.astype(float), weights=np.ones(200))
-    scores = {
-        "a": eaic.score(MODELS["true"], DATA),
-        "b": eaic.score(MODELS["short"], eaic.Data(X[::-1], Y[::-1])),
-    }
+    scores = {"a": eaic.score(MODELS["true"], DATA), "b": eaic.score(MODELS["short"], eaic.Data(X[::-1], Y[::-1]))}
     table = eaic.compare(scores | {"c": eaic.score(MODELS["off"], other_features)})
     assert table.to_frame()["standard_error"].isna().to_dict() == {"a": False, "b": True, "c": False}
     assert "another order" in repr(table)

@@ -13,15 +13,7 @@ import eaic_jax as eaic
 from eaic_jax.core.devices import cores
 from tests import oracles
 
-DTYPES = [
-    np.float64,
-    np.float32,
-    jnp.bfloat16,
-    np.float16,
-    jnp.float8_e4m3fn,
-    jnp.float8_e5m2,
-    jnp.float8_e4m3fnuz,
-]
+DTYPES = [np.float64, np.float32, jnp.bfloat16, np.float16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e4m3fnuz]
 
 
 def on_device(tree):
@@ -35,9 +27,7 @@ def any_finite_bits(rng, dtype, size):
     bits = rng.integers(0, 256, size * width, np.uint8).view(f"u{width}")
     bits[::4] &= bits.dtype.type(2 ** ml_dtypes.finfo(dtype).nmant - 1)
     with np.errstate(invalid="ignore"):
-        return (
-            np.where(np.isfinite(bits.view(dtype).astype(np.float64)), bits, 0).astype(bits.dtype).view(dtype)
-        )
+        return np.where(np.isfinite(bits.view(dtype).astype(np.float64)), bits, 0).astype(bits.dtype).view(dtype)
 
 
 @settings(max_examples=25)
@@ -67,12 +57,7 @@ def test_any_bits_against_thresholds_at_and_beside_the_values(counter, seed, dty
 )
 def test_relative_thresholds_match_float64(counter, seed, dtype, mean, per_tensor, points):
     rng = np.random.default_rng(seed)
-    tree = {
-        "a": rng.normal(mean, 1, (30, 41)),
-        "b": rng.normal(mean, 3, 300),
-        "c": np.zeros(300),
-        "d": np.ones(()),
-    }
+    tree = {"a": rng.normal(mean, 1, (30, 41)), "b": rng.normal(mean, 3, 300), "c": np.zeros(300), "d": np.ones(())}
     tree = {name: leaf.astype(dtype) for name, leaf in tree.items()}
     r = rng.exponential(1, points)
     counts = eaic.count(on_device(tree), r, sigma="tensor" if per_tensor else "global")
@@ -100,23 +85,14 @@ def test_tensors_of_several_sheets(dtype, points):
 def test_any_memory_layout():
     base = np.random.default_rng(0).standard_normal((1500, 1500), np.float32)
     swapped = base.astype(">f4")
-    tree = [base.T, base[::2, ::-3], swapped, swapped.astype(">f2"), np.broadcast_to(base[0], (900, 1500))]
-    tree += [
-        np.frombuffer(b"\0" + base.tobytes(), np.float32, offset=1),
-        np.zeros((0, 3)),
-        0.25,
-        np.float32(2),
-    ]
-    h = np.linspace(0, 3, 20)
-    np.testing.assert_array_equal(
-        eaic.count(tree, h=h).tensor_k_eff, [oracles.k_eff(leaf, h) for leaf in tree]
-    )
+    tree = [base.T, base[::2, ::-3], swapped, (base * 1e4).astype(">f2"), np.broadcast_to(base[0], (900, 1500))]
+    tree += [np.frombuffer(b"\0" + base.tobytes(), np.float32, offset=1), np.zeros((0, 3)), 0.25, np.float32(2)]
+    h = np.geomspace(0.01, 3e4, 50)
+    np.testing.assert_array_equal(eaic.count(tree, h=h).tensor_k_eff, [oracles.k_eff(leaf, h) for leaf in tree])
 
 
 def test_the_grid_keeps_its_shape_order_and_repeats(counter):
-    counts = eaic.count(
-        {"w": jnp.array([0.0, -0.0, 0.5, -0.5, 1.0, 2.0])}, h=[[1.0, 0], [0.5, 1.0], [-0.0, np.inf]]
-    )
+    counts = eaic.count({"w": jnp.array([0.0, -0.0, 0.5, -0.5, 1.0, 2.0])}, h=[[1.0, 0], [0.5, 1.0], [-0.0, np.inf]])
     assert counts.k_eff.tolist() == [[1, 4], [2, 1], [4, 0]]
     assert counts.h.shape == (3, 2)
     assert eaic.count(jnp.ones(3)).k_eff.shape == ()

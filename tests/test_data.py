@@ -37,9 +37,7 @@ def test_any_form_of_the_same_data_gives_one_likelihood():
         eaic.Data.from_batches(refilled),
         eaic.Data.from_batches(shuffled),
     ]
-    assert [log_likelihood(data) for data in forms] == pytest.approx(
-        [log_likelihood(eaic.Data(X, Y))] * len(forms)
-    )
+    assert [log_likelihood(data) for data in forms] == pytest.approx([log_likelihood(eaic.Data(X, Y))] * len(forms))
 
 
 def test_changing_y_afterwards_changes_nothing():

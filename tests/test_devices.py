@@ -36,9 +36,7 @@ def test_device_kernels_lower_without_loops_or_64_bit_floats(platform, dtype):
 def test_host_kernels_lower(platform):
     sheet, blocks = jax.ShapeDtypeStruct((4096, 256), np.float32), np.int32(1)
     cells = jax.ShapeDtypeStruct((2**20,), np.uint16)
-    assert "scatter" in exported(
-        host_kernels.bin_histogram, platform, sheet, cells, blocks, LOOKUP.table, 1, 2**16
-    )
+    assert "scatter" in exported(host_kernels.bin_histogram, platform, sheet, cells, blocks, LOOKUP.table, 1, 2**16)
     assert "scatter" in exported(host_kernels.code_histogram, platform, sheet.update(dtype=np.uint16), blocks)
     assert "reduce" in exported(host_kernels.row_counts, platform, sheet, np.zeros((2, 4096), np.int32))
     with jax.enable_x64(True):
@@ -50,10 +48,7 @@ def test_host_kernels_lower(platform):
 def test_device_kernels_across_windows(counter, monkeypatch, points):
     monkeypatch.setattr(device_kernels, "WINDOW", 40_000)
     rng = np.random.default_rng(0)
-    tree = [
-        jnp.asarray(rng.normal(0.5, 1, shape), jnp.float32)
-        for shape in [(2, 50_001), (2, 50_001), (301, 307)]
-    ]
+    tree = [jnp.asarray(rng.normal(0.5, 1, shape), jnp.float32) for shape in [(2, 50_001), (2, 50_001), (301, 307)]]
     counts = eaic.count(tree, np.linspace(0, 3, points))
     assert counts.sigma == pytest.approx(oracles.sigma(tree), rel=1e-11)
     np.testing.assert_array_equal(counts.tensor_k_eff, [oracles.k_eff(leaf, counts.h) for leaf in tree])

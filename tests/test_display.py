@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import pickle
 import sys
 
 import numpy as np
@@ -43,6 +44,7 @@ def test_results_print_convert_and_stay_as_they_are(results):
         assert "<table>" in page
         assert "<b>$" not in page
         assert len(result.to_frame())
+        assert repr(pickle.loads(pickle.dumps(result))) == text
         with pytest.raises(dataclasses.FrozenInstanceError):
             result.k = 0
     assert "<b>$\\x^$ [red]\\x1b[2J" in repr(results["comparison"])
@@ -76,6 +78,7 @@ def test_progress_shows_on_a_terminal_only(monkeypatch, capsys, terminal):
 
 def test_importing_and_counting_load_nothing_heavy_and_change_no_setting():
     code = """
+import pickle
 import sys, eaic_jax, eaic_jax.cli.app
 assert "jax" not in sys.modules
 import jax, numpy as np

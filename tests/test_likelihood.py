@@ -53,12 +53,7 @@ def case(name, rng, shape):
         y = rng.integers(0, 3, shape)
         terms = w * oracles.categorical(eta, y)
     arguments = {"y": np.where(live, y, -100), "weights": w, "offset": offset, "trials": trials}
-    return (
-        {"laplace": Laplace(), "cauchy": Cauchy()}.get(name, name),
-        output,
-        arguments,
-        np.where(live, terms, 0),
-    )
+    return ({"laplace": Laplace(), "cauchy": Cauchy()}.get(name, name), output, arguments, np.where(live, terms, 0))
 
 
 FAMILIES = ["gaussian", "binomial", "poisson", "categorical", "laplace", "cauchy"]
@@ -77,9 +72,7 @@ def test_families_match_scipy(name, seed, shape):
     assert score.log_likelihood == pytest.approx(terms.sum(), rel=1e-11)
     by_row = terms.reshape(len(x), -1).sum(1)[live.reshape(len(x), -1).any(1)]
     np.testing.assert_allclose(score.pointwise, by_row, rtol=1e-9)
-    np.testing.assert_allclose(
-        jax.jit(eaic.ops.log_likelihood)(model, x, **arguments), terms, rtol=2e-4, atol=2e-4
-    )
+    np.testing.assert_allclose(jax.jit(eaic.ops.log_likelihood)(model, x, **arguments), terms, rtol=2e-4, atol=2e-4)
 
 
 def test_criteria_follow_their_formulas():
@@ -111,22 +104,16 @@ def test_huge_counts_large_responses_and_bfloat16_logits_keep_their_digits():
     eta = rng.uniform(13, 14, 50).astype("f")
     y = rng.poisson(np.exp(eta.astype(float)))
     expected = stats.poisson.logpmf(y, np.exp(eta.astype(float))).sum()
-    assert eaic.score(passing_through("poisson"), eaic.Data(eta, y)).log_likelihood == pytest.approx(
-        expected, abs=1e-6
-    )
+    assert eaic.score(passing_through("poisson"), eaic.Data(eta, y)).log_likelihood == pytest.approx(expected, abs=1e-6)
 
     x, y = 1e9 + rng.normal(size=(2, 50))
     double = eaic.from_function(nets.identity, {"w": np.ones(())}, "gaussian")
-    assert eaic.score(double, eaic.Data(x, y)).log_likelihood == pytest.approx(
-        oracles.gaussian(x, y), abs=1e-9
-    )
+    assert eaic.score(double, eaic.Data(x, y)).log_likelihood == pytest.approx(oracles.gaussian(x, y), abs=1e-9)
     assert not jax.config.jax_enable_x64
 
     logits, y = rng.normal(0, 5, (50, 9)).astype(jnp.bfloat16), rng.integers(0, 9, 50)
     half = eaic.from_function(nets.identity, {"w": jnp.ones((), jnp.bfloat16)}, "categorical")
-    assert eaic.score(half, eaic.Data(logits, y)).log_likelihood == pytest.approx(
-        oracles.categorical(logits, y).sum()
-    )
+    assert eaic.score(half, eaic.Data(logits, y)).log_likelihood == pytest.approx(oracles.categorical(logits, y).sum())
 
 
 def test_a_users_model_keeps_its_own_types():
@@ -136,9 +123,7 @@ def test_a_users_model_keeps_its_own_types():
         seen.add((x.dtype, jnp.zeros(1).dtype))
         return x * params
 
-    eaic.sweep(
-        eaic.from_function(apply, jnp.ones(()), "gaussian"), eaic.Data(np.arange(9.0), np.ones(9)), h=[0, 2]
-    )
+    eaic.sweep(eaic.from_function(apply, jnp.ones(()), "gaussian"), eaic.Data(np.arange(9.0), np.ones(9)), h=[0, 2])
     assert seen == {(np.dtype("f"), np.dtype("f"))}
 
 
@@ -147,9 +132,7 @@ def test_a_users_model_keeps_its_own_types():
 def test_a_column_and_a_vector_agree(output, response):
     x, y = np.random.default_rng(0).normal(size=(2, 16)).astype("f")
     data = eaic.Data(x.reshape(output), y.reshape(response), weights=np.ones((16, 1)), offset=np.zeros(16))
-    assert eaic.score(passing_through("gaussian"), data).log_likelihood == pytest.approx(
-        oracles.gaussian(x, y)
-    )
+    assert eaic.score(passing_through("gaussian"), data).log_likelihood == pytest.approx(oracles.gaussian(x, y))
 
 
 def test_a_weight_per_row_goes_with_the_rows_of_a_square_y():

@@ -8,10 +8,7 @@ import eaic_jax as eaic
 from tests import nets, oracles
 
 rng = np.random.default_rng(0)
-TREE = {
-    "a": jnp.asarray(rng.normal(size=(20, 9)), jnp.bfloat16),
-    "b": jnp.asarray(np.array([0.1, 1e-42, 0, -3], "f")),
-}
+TREE = {"a": jnp.asarray(rng.normal(size=(20, 9)), jnp.bfloat16), "b": jnp.asarray(np.array([0.1, 1e-42, 0, -3], "f"))}
 
 
 @pytest.mark.parametrize("h", [0, 0.1, 1e-43, rng.exponential(size=(5, 6))])
@@ -54,14 +51,10 @@ def test_log_likelihood_over_stacked_models_with_its_gradient():
     np.testing.assert_allclose(found, [stats.norm(mean, 2).logpdf(y) for mean in means], rtol=1e-5)
     weights = np.arange(20) > 0
     masked = np.where(weights, y, np.nan)
-    gradient = jax.grad(lambda m: eaic.ops.log_likelihood(m, x, masked, weights, dispersion=4.0).sum())(
-        models[0]
-    )
+    gradient = jax.grad(lambda m: eaic.ops.log_likelihood(m, x, masked, weights, dispersion=4.0).sum())(models[0])
     np.testing.assert_allclose(gradient.params["w"], x[1:].T @ (y - means[0])[1:] / 4, rtol=1e-4, atol=1e-5)
 
 
 def test_a_label_out_of_range_is_not_a_number():
-    found = eaic.ops.log_likelihood(
-        nets.passing_through("categorical"), np.zeros((3, 2)), np.array([0, 2, -1])
-    )
+    found = eaic.ops.log_likelihood(nets.passing_through("categorical"), np.zeros((3, 2)), np.array([0, 2, -1]))
     np.testing.assert_allclose(found, [-np.log(2), np.nan, np.nan], rtol=1e-6)

@@ -22,15 +22,7 @@ def test_every_source_gives_the_parameters_alone():
     variables = module.init(jax.random.key(0), jnp.ones((1, 6)))
     state = TrainState.create(apply_fn=module.apply, params=variables["params"], tx=optax.adam(1.0))
     models = eaic.from_nnx(net, "categorical"), eaic.from_linen(module, variables, "categorical")
-    for source in (
-        net,
-        nnx.state(net),
-        nnx.state(net, nnx.Param),
-        variables,
-        variables["params"],
-        state,
-        *models,
-    ):
+    for source in (net, nnx.state(net), nnx.state(net, nnx.Param), variables, variables["params"], state, *models):
         assert names(source) == NAMES
         assert eaic.count(source).k == K
     assert eaic.count(eaic.from_function(module.apply, variables, "categorical")).k == K
@@ -39,9 +31,7 @@ def test_every_source_gives_the_parameters_alone():
 
 
 def test_a_tie_counts_once_but_a_repeated_array_twice():
-    assert [name for name in names(nets.Transformer(nnx.Rngs(0))) if "embedding" in name] == [
-        "embed.embedding"
-    ]
+    assert [name for name in names(nets.Transformer(nnx.Rngs(0))) if "embedding" in name] == ["embed.embedding"]
     array = jnp.ones(3)
     assert eaic.count({"a": array, "b": array}).k == 6
 

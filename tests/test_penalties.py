@@ -16,9 +16,7 @@ Y = (X @ np.array([2, -1, 0, 0, 0.5, 0, 0, 0.3]) + 3 + rng.normal(0, 0.5, 400)).
 STEPS = 4000
 OPTIMIZERS = {
     "sgd": optax.sgd(optax.cosine_decay_schedule(0.05, STEPS)),
-    "momentum": optax.chain(
-        optax.clip_by_global_norm(1.0), optax.sgd(optax.cosine_decay_schedule(0.01, STEPS), 0.9)
-    ),
+    "momentum": optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(optax.cosine_decay_schedule(0.01, STEPS), 0.9)),
     "adam": optax.adam(optax.cosine_decay_schedule(0.02, STEPS)),
 }
 
@@ -56,13 +54,9 @@ def own_loop(optimizer, params, y=Y, steps=STEPS):
 @pytest.mark.parametrize(("batch_size", "tolerance"), [(400, 2e-4), (80, 5e-3)])
 @pytest.mark.parametrize("ratio", [1, 0.5])
 def test_l1_and_elastic_net_reach_the_exact_solution(optimizer, batch_size, tolerance, ratio):
-    exact = linear_model.ElasticNet(alpha=0.2, l1_ratio=ratio, tol=1e-12).fit(
-        X.astype(float), Y.astype(float)
-    )
+    exact = linear_model.ElasticNet(alpha=0.2, l1_ratio=ratio, tol=1e-12).fit(X.astype(float), Y.astype(float))
     params = fitted(
-        eaic.L1(0.2) if ratio == 1 else eaic.ElasticNet(0.2, l1_ratio=ratio),
-        OPTIMIZERS[optimizer],
-        batch_size,
+        eaic.L1(0.2) if ratio == 1 else eaic.ElasticNet(0.2, l1_ratio=ratio), OPTIMIZERS[optimizer], batch_size
     )
     assert (exact.coef_ == 0).sum() >= 3
     np.testing.assert_array_equal(params["w"] == 0, exact.coef_ == 0)
@@ -83,8 +77,8 @@ def test_group_lasso_removes_whole_units(optimizer, batch_size, tolerance):
     exact = np.zeros((8, 3))
     for _ in range(5000):  # Proximal gradient descent.
         exact -= 0.2 * x.T @ (x @ exact - centred) / y.size
-        exact *= np.maximum(1 - 0.2 * 0.1 / np.linalg.norm(exact, axis=0), 0)
-    found = fitted(eaic.GroupLasso(0.1), OPTIMIZERS[optimizer], batch_size, y)["w"]
+        exact *= np.maximum(1 - 0.2 * 0.15 / np.linalg.norm(exact, axis=0), 0)
+    found = fitted(eaic.GroupLasso(0.15), OPTIMIZERS[optimizer], batch_size, y)["w"]
     assert (found == 0).all(axis=0).tolist() == [False, True, False]
     np.testing.assert_allclose(found, exact, atol=tolerance)
 
@@ -97,9 +91,7 @@ def test_a_line_search_sees_the_penalty():
 
 def test_strength_zero_changes_nothing_and_strengths_can_be_traced():
     start, adam = {"w": jnp.full(8, 0.1), "b": jnp.zeros(())}, optax.adam(0.05)
-    each = jax.vmap(lambda strength: own_loop(eaic.L1(strength).wrap(adam), start, steps=50))(
-        jnp.array([0, 100.0])
-    )
+    each = jax.vmap(lambda strength: own_loop(eaic.L1(strength).wrap(adam), start, steps=50))(jnp.array([0, 100.0]))
     np.testing.assert_allclose(each["w"][0], own_loop(adam, start, steps=50)["w"], atol=1e-5)
     assert not each["w"][1].any()
 
@@ -116,13 +108,7 @@ def test_a_wrapped_optimizer_works_in_an_nnx_loop():
 def test_values_follow_the_formulas():
     w = np.array([[3.0, 0], [-4, 0], [0, 1]])
     params = {"kernel": w, "bias": np.ones(2)}
-    penalties = [
-        eaic.L1(2),
-        eaic.L2(2),
-        eaic.ElasticNet(2, 0.25),
-        eaic.GroupLasso(2),
-        eaic.L1(2, include="*"),
-    ]
+    penalties = [eaic.L1(2), eaic.L2(2), eaic.ElasticNet(2, 0.25), eaic.GroupLasso(2), eaic.L1(2, include="*")]
     assert [float(penalty.value(params)) for penalty in penalties] == [16, 26, 4 + 19.5, 12, 20]
 
 
@@ -148,10 +134,7 @@ def test_a_group_is_one_units_inputs_in_attention_convolutions_and_stacks():
         ({"beta": np.ones(3), "intercept": 0.0}, ["beta"]),
         ((np.ones(3), np.ones(1)), ["0"]),
         (np.ones(3), ["params"]),
-        (
-            {"W1": np.ones((2, 2)), "b1": np.ones(2), "w2": np.ones(2), "ln_f": {"weight": np.ones(2)}},
-            ["W1", "w2"],
-        ),
+        ({"W1": np.ones((2, 2)), "b1": np.ones(2), "w2": np.ones(2), "ln_f": {"weight": np.ones(2)}}, ["W1", "w2"]),
         (
             nnx.state(nets.Transformer(nnx.Rngs(0)), nnx.Param),
             [*(f"attention.{name}.kernel" for name in ("key", "out", "query", "value")), "embed.embedding"],

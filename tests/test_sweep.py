@@ -43,10 +43,7 @@ def test_the_dispersion_is_maximized_again_and_held_out_uses_it():
     (x, y), (test_x, test_y) = nets.regression(), nets.regression(50, seed=1)
     params = {"w": np.array([2, -1, 0.5, 0.02, 0, 0]), "b": 1.0}
     sweep = eaic.sweep(
-        eaic.from_function(nets.linear, params, "gaussian"),
-        eaic.Data(x, y),
-        h=[0.5, 9],
-        test=eaic.Data(test_x, test_y),
+        eaic.from_function(nets.linear, params, "gaussian"), eaic.Data(x, y), h=[0.5, 9], test=eaic.Data(test_x, test_y)
     )
     assert sweep.k_eff.tolist() == [4, 1]
     for row in sweep:
@@ -60,9 +57,7 @@ def test_the_dispersion_is_maximized_again_and_held_out_uses_it():
 
 
 def scaled(model, data):
-    return jax.tree.map(
-        lambda theta: np.abs(theta) * np.linspace(0, 2, theta.size).reshape(theta.shape), model.params
-    )
+    return jax.tree.map(lambda theta: np.abs(theta) * np.linspace(0, 2, theta.size).reshape(theta.shape), model.params)
 
 
 @pytest.mark.parametrize("options", [{}, {"sigma": "tensor"}, {"exclude": "1.1"}, {"importance": scaled}])
@@ -81,19 +76,14 @@ def test_pruning_by_a_row_gives_exactly_that_row(options, dtype):
 
 
 def test_prune_zeroes_what_equals_h_and_keeps_the_rest_bit_for_bit():
-    params = {
-        "a": jnp.array([0.5, -0.5, 0.75]),
-        "b": np.array([0.5 + 1e-12, 0.5]),
-        "c": np.array([1e-42, 0], "f"),
-    }
+    params = {"a": jnp.array([0.5, -0.5, 0.75]), "b": np.array([0.5 + 1e-12, 0.5]), "c": np.array([1e-42, 0], "f")}
     model = eaic.from_function(nets.identity, params, "gaussian")
     left = eaic.prune(model, h=0.5).params
     assert (left["a"].tolist(), left["b"].tolist()) == ([0, 0, 0.75], [0.5 + 1e-12, 0])
     assert eaic.prune(model, h=0).params["c"].tobytes() == params["c"].tobytes()
     assert eaic.prune(model, h=9, include="a").params["b"].tolist() == params["b"].tolist()
     np.testing.assert_array_equal(
-        oracles.pooled(eaic.prune(MODEL, r=1).params),
-        oracles.pooled(oracles.pruned(LAYERS, oracles.sigma(LAYERS))),
+        oracles.pooled(eaic.prune(MODEL, r=1).params), oracles.pooled(oracles.pruned(LAYERS, oracles.sigma(LAYERS)))
     )
 
 
@@ -147,12 +137,7 @@ def test_a_threshold_with_no_valid_prediction_scores_infinity():
     data = eaic.Data(X[:, 0], X[:, 1] + 2 * X[:, 0])
     sweep = eaic.sweep(model, data, h=[0.1, 0.6, 2], test=data)
     assert sweep.pruned_eaic[1:].tolist() == sweep.test_loss[1:].tolist() == [np.inf, np.inf]
-    assert (
-        sweep.lowest
-        == sweep.safe
-        == sweep[0]
-        == eaic.find_threshold(model, data, h=[0.1, 0.6, 2], pick="lowest")
-    )
+    assert sweep.lowest == sweep.safe == sweep[0] == eaic.find_threshold(model, data, h=[0.1, 0.6, 2], pick="lowest")
 
 
 @pytest.mark.parametrize("outlier", [1, 1e5])
@@ -180,11 +165,7 @@ def test_the_papers_curve_takes_one_pass_and_the_pruned_curve_does_not_grow_with
 
 
 def test_models_by_thresholds():
-    models = {
-        "a": MODEL,
-        "b": MODEL.replace(params=nets.mlp_layers((6, 3, 4))),
-        "c": MODEL.replace(diverged=True),
-    }
+    models = {"a": MODEL, "b": MODEL.replace(params=nets.mlp_layers((6, 3, 4))), "c": MODEL.replace(diverged=True)}
     sweeps = eaic.sweep(models, DATA, GRID)
     assert (list(sweeps), sweeps.diverged) == (["a", "b"], ("c",))
     np.testing.assert_array_equal(
@@ -209,10 +190,7 @@ def test_the_best_constant_matches_a_direct_search(family, with_offset):
         eta = np.broadcast_to(constant if classes else constant[0], (80, *classes)) + (
             options["offset"] if with_offset else 0
         )
-        spread = {
-            "gaussian": np.sqrt(np.mean(w * (y - eta.T) ** 2) / w),
-            "laplace": np.mean(w * abs(y - eta.T)) / w,
-        }
+        spread = {"gaussian": np.sqrt(np.mean(w * (y - eta.T) ** 2) / w), "laplace": np.mean(w * abs(y - eta.T)) / w}
         return -{
             "gaussian": lambda: stats.norm.logpdf(y, eta, spread["gaussian"]),
             "laplace": lambda: stats.laplace.logpdf(y, eta, spread["laplace"]),
@@ -242,9 +220,7 @@ def test_find_threshold_gives_the_sweeps_own_row(seed, family, loader, tolerance
         y = rng.poisson(np.exp(oracles.mlp(layers, x).clip(max=4)))
     model = eaic.from_function(nets.mlp, layers, family)
     data = (
-        eaic.Data.from_batches(lambda: zip(np.split(x, 4), np.split(y, 4), strict=True))
-        if loader
-        else eaic.Data(x, y)
+        eaic.Data.from_batches(lambda: zip(np.split(x, 4), np.split(y, 4), strict=True)) if loader else eaic.Data(x, y)
     )
     options = {"r": rng.exponential(1, 12).round(1), "tolerance": tolerance, "batch_size": 64}
     sweep = eaic.sweep(model, data, **options)
@@ -254,7 +230,9 @@ def test_find_threshold_gives_the_sweeps_own_row(seed, family, loader, tolerance
 
 @pytest.mark.parametrize("pick", ["safe", "lowest"])
 def test_find_threshold_skips_most_of_the_work(monkeypatch, pick):
-    layers, x, y = nets.teacher(2**14, widths=(6, 64, 4))
+    layers, x, _ = nets.teacher(2**14, widths=(6, 64, 4))
+    layers[-1] = tuple(20 * array for array in layers[-1])  # The bound is tight when the loss is small.
+    y = oracles.mlp(layers, x).argmax(axis=1)
     model, data, done = MODEL.replace(params=layers), eaic.Data(x, y), []
     original = kernels.edited_outputs
     monkeypatch.setattr(
@@ -280,14 +258,9 @@ def test_find_threshold_skips_most_of_the_work(monkeypatch, pick):
         (lambda: eaic.sweep({"a": LAYERS}, DATA), "Model 'a'"),
         (lambda: eaic.sweep(MODEL, DATA, importance=lambda m, d: m.params[0]), "like model.params"),
         (lambda: eaic.sweep(MODEL, DATA, importance=lambda m, d: m.params), "negative"),
+        (lambda: eaic.sweep(MODEL, DATA, importance=lambda m, d: jax.tree.map(np.size, m.params)), "has shape"),
         (
-            lambda: eaic.sweep(MODEL, DATA, importance=lambda m, d: jax.tree.map(np.size, m.params)),
-            "has shape",
-        ),
-        (
-            lambda: eaic.sweep(
-                MODEL, DATA, importance=lambda m, d: jax.tree.map(lambda a: a * np.nan, m.params)
-            ),
+            lambda: eaic.sweep(MODEL, DATA, importance=lambda m, d: jax.tree.map(lambda a: a * np.nan, m.params)),
             "infinite importance",
         ),
         (lambda: eaic.find_threshold(MODEL, DATA, pick="best"), "'safe', 'lowest'"),
@@ -297,9 +270,7 @@ def test_find_threshold_skips_most_of_the_work(monkeypatch, pick):
         (lambda: eaic.prune(MODEL, 0.1), "by name"),
         (lambda: eaic.prune(MODEL, eaic.sweep(MODEL, DATA, [1])[0], h=1), "own rule"),
         (
-            lambda: eaic.prune(
-                MODEL.replace(params=nets.mlp_layers((6, 16, 4), 5)), eaic.sweep(MODEL, DATA, [1])[0]
-            ),
+            lambda: eaic.prune(MODEL.replace(params=nets.mlp_layers((6, 16, 4), 5)), eaic.sweep(MODEL, DATA, [1])[0]),
             "another model",
         ),
     ],

@@ -38,12 +38,7 @@ def population():
 
 
 def test_a_population_is_a_read_only_mapping_with_a_history(population):
-    assert list(population) == [
-        "no penalty, seed 3",
-        "no penalty, seed 4",
-        "L1(0.02), seed 3",
-        "L1(0.02), seed 4",
-    ]
+    assert list(population) == ["no penalty, seed 3", "no penalty, seed 4", "L1(0.02), seed 3", "L1(0.02), seed 4"]
     with pytest.raises(TypeError):
         population["new"] = None
     for name, model in population.items():
@@ -55,9 +50,7 @@ def test_a_population_is_a_read_only_mapping_with_a_history(population):
 
 
 def test_a_seed_gives_the_same_model_alone(population):
-    alone = only(
-        eaic.train(make_nnx, DATA, optimizer=optax.adam(0.02), penalties=eaic.L1(0.02), seeds=[4], epochs=10)
-    )
+    alone = only(eaic.train(make_nnx, DATA, optimizer=optax.adam(0.02), penalties=eaic.L1(0.02), seeds=[4], epochs=10))
     found, expected = (oracles.pooled(model.params) for model in (alone, population["L1(0.02), seed 4"]))
     if ON_CPU:
         np.testing.assert_array_equal(found, expected)
@@ -70,15 +63,8 @@ def test_a_seed_gives_the_same_model_alone(population):
 
 @pytest.mark.parametrize("loader", [False, True])
 def test_stacked_members_match_single_ones(loader):
-    data = (
-        eaic.Data.from_batches(lambda: zip(np.split(X, 4), np.split(Y, 4), strict=True)) if loader else DATA
-    )
-    options = {
-        "optimizer": optax.sgd(0.1),
-        "penalties": [eaic.L2(0.01), eaic.L2(0.1)],
-        "seeds": range(3),
-        "epochs": 2,
-    }
+    data = eaic.Data.from_batches(lambda: zip(np.split(X, 4), np.split(Y, 4), strict=True)) if loader else DATA
+    options = {"optimizer": optax.sgd(0.1), "penalties": [eaic.L2(0.01), eaic.L2(0.1)], "seeds": range(3), "epochs": 2}
     with jax.default_matmul_precision("highest"):
         single, stacked = (eaic.train(make_nnx, data, group_size=size, **options) for size in (1, 4))
     for name in single:
@@ -95,9 +81,7 @@ def test_batch_norm_learns_and_dropout_is_fresh_at_each_step(make):
     model = only(noisy)
     hidden = oracles.mlp([(model.params["hidden"]["kernel"], model.params["hidden"]["bias"])], X)
     statistics = model.state.get("variables", model.state.get("batch_stats"))["norm"]
-    np.testing.assert_allclose(
-        [statistics["mean"], statistics["var"]], [hidden.mean(0), hidden.var(0)], atol=3e-3
-    )
+    np.testing.assert_allclose([statistics["mean"], statistics["var"]], [hidden.mean(0), hidden.var(0)], atol=3e-3)
 
 
 @pytest.mark.parametrize("form", ["memory", "loader"])
@@ -105,15 +89,11 @@ def test_uneven_batches_weights_and_offsets_give_the_stated_objective(form):
     rng = np.random.default_rng(0)
     w, offset = rng.uniform(0.5, 2, 130) * (np.arange(130) > 8), rng.normal(size=130)
     x = np.where(w[:, None] > 0, LINEAR_X, np.nan)
-    parts = [
-        eaic.Data(x[rows], LINEAR_Y[rows], w[rows], offset[rows]) for rows in (slice(120), slice(120, None))
-    ]
+    parts = [eaic.Data(x[rows], LINEAR_Y[rows], w[rows], offset[rows]) for rows in (slice(120), slice(120, None))]
     data = eaic.Data(x, LINEAR_Y, w, offset) if form == "memory" else eaic.Data.from_batches(lambda: parts)
     options = {"batch_size": 120} if form == "memory" else {}
     optimizer = optax.sgd(optax.cosine_decay_schedule(0.1, 600))
-    trained = eaic.train(
-        nets.make_linear, data, optimizer=optimizer, penalties=eaic.L2(0.5), epochs=300, **options
-    )
+    trained = eaic.train(nets.make_linear, data, optimizer=optimizer, penalties=eaic.L2(0.5), epochs=300, **options)
     design = np.c_[LINEAR_X, np.ones(130)]
     exact = np.linalg.solve(
         design.T * w @ design / 121 + np.diag([0.5] * 6 + [0]), design.T * w @ (LINEAR_Y - offset) / 121
@@ -123,6 +103,26 @@ def test_uneven_batches_weights_and_offsets_give_the_stated_objective(form):
     assert trained.history["loss"].iloc[-1] == pytest.approx(
         w @ (LINEAR_Y - offset - design @ exact) ** 2 / 242, rel=5e-3
     )
+
+
+def test_a_loader_in_runs_or_a_convolution_step_by_step_equals_a_plain_loop():
+    x, y = np.tile(LINEAR_X, (2, 1))[:111], np.tile(LINEAR_Y, 2)[:111]
+    loader = eaic.Data.from_batches(lambda: zip(np.split(x, 37), np.split(y, 37), strict=True))
+    start = nets.make_linear(jax.random.key(0))
+    theta = np.append(start.params["w"], 0.0)
+    for design, response in zip(np.split(np.c_[x, np.ones(111)], 37), np.split(y, 37), strict=True):
+        theta -= 0.05 * design.T @ (design @ theta - response) / 3
+
+    def convolved(params, x):
+        return jax.lax.conv(x[:, None], params["w"][None, None], (1,), "VALID")[:, 0, 0] + params["b"]
+
+    models = start, eaic.from_function(convolved, start.params, "gaussian")
+    options = {"optimizer": optax.sgd(0.05), "epochs": 1}
+    for model in models:
+        params = only(eaic.train(model, loader, **options)).params
+        np.testing.assert_allclose([*params["w"], params["b"]], theta, atol=1e-5 if ON_CPU else 1e-2)
+    first, second = (oracles.pooled(only(eaic.train(m, LINEAR, batch_size=9, **options)).params) for m in models)
+    np.testing.assert_allclose(first, second, atol=1e-5 if ON_CPU else 1e-2)
 
 
 def test_a_transformer_learns_from_padded_batches_and_stays_tied(compilations):
@@ -146,25 +146,21 @@ def test_models_that_differ_only_inside_their_closures_are_not_merged():
         factor = next(factors)
         return eaic.from_function(lambda p, x: factor * x[:, 0] * p, jnp.zeros(()), "gaussian")
 
-    first, second = eaic.train(
-        make, LINEAR, optimizer=optax.sgd(0.2), seeds=[0, 1], epochs=60, batch_size=130
-    ).values()
-    assert first.params == pytest.approx(2 * second.params, rel=1e-3)
+    first, second = eaic.train(make, LINEAR, optimizer=optax.sgd(0.2), seeds=[0, 1], epochs=60, batch_size=130).values()
+    assert float(first.params) == pytest.approx(2 * float(second.params), rel=1e-3)
 
 
 def test_new_strengths_and_equal_optimizers_do_not_recompile_but_new_rates_apply(compilations):
     def run(rate, strength):
         return only(
-            eaic.train(
-                nets.make_linear, LINEAR, optimizer=optax.adam(rate), penalties=eaic.L1(strength), epochs=1
-            )
+            eaic.train(nets.make_linear, LINEAR, optimizer=optax.adam(rate), penalties=eaic.L1(strength), epochs=1)
         )
 
     slow = run(1e-4, 0.1)
     compilations.clear()
     run(1e-4, 0.2)
     assert not compilations
-    assert run(1e-2, 0.1).params["b"] == pytest.approx(100 * slow.params["b"], rel=0.05)
+    assert float(run(1e-2, 0.1).params["b"]) == pytest.approx(100 * float(slow.params["b"]), rel=0.05)
 
 
 @pytest.mark.parametrize("group_size", [1, 3])
@@ -184,20 +180,34 @@ def test_a_member_that_diverges_is_flagged_and_never_wins(group_size):
 @pytest.mark.parametrize("dtype", [np.float64, jnp.bfloat16])
 def test_parameters_keep_their_type(dtype):
     start = eaic.from_function(nets.linear, {"w": np.zeros(6, dtype), "b": np.zeros((), dtype)}, "gaussian")
-    params = only(
-        eaic.train(start, LINEAR, optimizer=optax.sgd(0.2), penalties=eaic.L1(0.1), epochs=30)
-    ).params
+    params = only(eaic.train(start, LINEAR, optimizer=optax.sgd(0.2), penalties=eaic.L1(0.1), epochs=30)).params
     assert params["w"].dtype == dtype
     assert (float(params["w"][0]), params["w"][5]) == (pytest.approx(1.9, abs=0.15), 0)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adafactor(0.05),
+        optax.MultiSteps(optax.lion(0.05), 2),
+        optax.inject_hyperparams(optax.rmsprop)(learning_rate=0.02),
+        optax.chain(optax.adamw(0.05), optax.contrib.reduce_on_plateau()),
+        optax.partition({"a": optax.adam(0.05), "b": optax.sgd(0.1)}, {"w": "a", "b": "b"}),
+        optax.lbfgs(),
+    ],
+)
+def test_any_optimizer(optimizer):
+    trained = eaic.train(
+        nets.make_linear, LINEAR, optimizer=optimizer, penalties=eaic.L1(0.05), epochs=150, batch_size=130
+    )
+    assert trained.history["loss"].iloc[-1] < 0.25 * trained.history["loss"].iloc[0]
 
 
 def test_groups_are_sized_to_the_memory():
     entry = members.make_entries(make_nnx, None, [0])["no penalty, seed 0"]
     recipe = steps.Recipe(entry.model.forward, entry.model.family, optax.adam(1e-3))
     batch = DATA.in_memory.take(slice(128))
-    compiled = steps.step.lower(
-        recipe, False, steps.start(recipe, False, entry.member()), batch, 1.0
-    ).compile()
+    compiled = steps.step.lower(recipe, steps.start(recipe, False, entry.member()), batch, 1.0).compile()
     needs = compiled.memory_analysis().temp_size_in_bytes + compiled.memory_analysis().argument_size_in_bytes
     assert 10**8 / needs / 50 < groups.most_that_fit(recipe, entry.member(), batch, 10**8) <= 10**8 / needs
     assert groups.most_that_fit(recipe, entry.member(), batch, 1) == 1

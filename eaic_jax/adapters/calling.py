@@ -22,7 +22,7 @@ def keywords(function: Any, offered: dict[str, Any]) -> dict[str, Any]:
 
 
 def mode_flags(train: bool) -> dict[str, Any]:
-    return dict.fromkeys(_TRUE_IN_TRAINING, train) | dict.fromkeys(_FALSE_IN_TRAINING, not train)
+    return {name: (name in _TRUE_IN_TRAINING) == train for name in _TRUE_IN_TRAINING + _FALSE_IN_TRAINING}
 
 
 def call_module(net: Any, x: Any, train: bool) -> Any:

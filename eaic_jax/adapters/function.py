@@ -31,8 +31,7 @@ class _FunctionForward(Forward):
     def restore(self, params: Any, state: Any) -> Any:
         others, leaves = self.constants | state, iter(jax.tree.leaves(params))
         return self.structure.unflatten(
-            others[position] if position in others else next(leaves)
-            for position in range(self.structure.num_leaves)
+            others[position] if position in others else next(leaves) for position in range(self.structure.num_leaves)
         )
 
 
@@ -57,6 +56,4 @@ def from_function(apply: Callable[..., Any], params: Any, family: str | Family) 
             kept[position] = leaf
         else:
             (state if isinstance(leaf, jax.Array | np.ndarray) else constants)[position] = leaf
-    return Model(
-        structure.unflatten(kept), state, _FunctionForward(apply, structure, constants), as_family(family)
-    )
+    return Model(structure.unflatten(kept), state, _FunctionForward(apply, structure, constants), as_family(family))

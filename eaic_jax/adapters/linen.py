@@ -23,15 +23,9 @@ class _LinenForward(Forward):
     kind = "linen"
 
     def __call__(self, params: Any, state: Any, x: Any, key: jax.Array, train: bool) -> tuple[Any, Any]:
-        rngs = {
-            "params": jax.random.fold_in(key, 0),
-            "dropout": key,
-        }  # Linen draws other streams from "params".
+        rngs = {"params": jax.random.fold_in(key, 0), "dropout": key}  # Linen draws other streams from "params".
         output, after = self.module.apply(
-            self.restore(params, state),
-            rngs=rngs,
-            method=lambda net: self.call(net, x, train),
-            mutable=list(state),
+            self.restore(params, state), rngs=rngs, method=lambda net: self.call(net, x, train), mutable=list(state)
         )
         return output, flax.core.unfreeze(after) if train else state
 
@@ -55,9 +49,7 @@ def from_linen(
             f"from_linen needs a linen.Module, but got a {type(module).__name__}. See from_nnx and from_function."
         )
     if not isinstance(variables, Mapping) or "params" not in variables:
-        raise EAICError(
-            "variables has no 'params' collection. Give what module.init returns, or {'params': params}."
-        )
+        raise EAICError("variables has no 'params' collection. Give what module.init returns, or {'params': params}.")
     collections = flax.core.unfreeze(dict(variables))
     params = collections.pop("params")
     named_tensors(params)  # Refuses a module with no parameters.

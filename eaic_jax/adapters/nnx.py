@@ -27,9 +27,7 @@ class _NnxForward(Forward):
 
     def _module(self, params: Any, state: Any, train: bool) -> Any:
         parts = zip(self.structures, (params, state["rngs"], state["variables"]), strict=True)
-        net = nnx.merge(
-            self.graph, *(structure.unflatten(jax.tree.leaves(tree)) for structure, tree in parts)
-        )
+        net = nnx.merge(self.graph, *(structure.unflatten(jax.tree.leaves(tree)) for structure, tree in parts))
         net.train() if train else net.eval()
         return net
 
@@ -48,9 +46,7 @@ class _NnxForward(Forward):
             return output, state
         # Picked out by path, since a module may have sown new variables.
         after = dict(jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(net))))
-        return output, state | {
-            "variables": jax.tree.map_with_path(lambda path, _: after[path], state["variables"])
-        }
+        return output, state | {"variables": jax.tree.map_with_path(lambda path, _: after[path], state["variables"])}
 
     def restore(self, params: Any, state: Any) -> Any:
         return self._module(*jax.tree.map(jax.numpy.asarray, (params, state)), train=False)

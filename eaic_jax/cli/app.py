@@ -57,14 +57,14 @@ def demo(
 @reproduce.command()
 def mnist(
     data: Annotated[Path, typer.Option(help="Keras's mnist.npz.", show_default=False)],
-    seed: Annotated[int, typer.Option(help="For the first weights and the order of the batches.", min=0)] = 0,
+    seeds: Annotated[int, typer.Option(help="How many runs of each network to average.", min=1)] = 3,
     epochs: Annotated[int, typer.Option(help="The paper's figures need 50.", min=1)] = 50,
     style: FormatOption = Format.table,
 ) -> None:
     """The paper's second table: three networks on MNIST."""
     from eaic_jax.experiments.mnist import reproduce_mnist
 
-    result = reproduce_mnist(data, seed, epochs)
+    result = reproduce_mnist(data, seeds, epochs)
     _show(result, style)
 
 

@@ -1,5 +1,6 @@
 """Some rows of data, checked and in one form."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -7,17 +8,12 @@ import numpy as np
 
 from eaic_jax.core.errors import EAICError
 
-
 _gather = jax.jit(lambda array, index: array[index])  # Outside jit, indexing is several launches.
 
 
 def take_rows(tree: Any, index: Any) -> Any:
     def take(array: Any) -> Any:
-        return (
-            _gather(array, index)
-            if isinstance(array, jax.Array) and not isinstance(index, slice)
-            else array[index]
-        )
+        return _gather(array, index) if isinstance(array, jax.Array) and not isinstance(index, slice) else array[index]
 
     return jax.tree.map(take, tree)
 
@@ -43,6 +39,18 @@ class Batch(NamedTuple):
         return np.flatnonzero((self.weights > 0).any(axis=tuple(range(1, self.y.ndim))))
 
 
+def layout(batch: Batch) -> Any:
+    """Equal for batches that can be joined."""
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves)
+
+
+def join(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    return jax.tree.map(lambda *arrays: arrays[0].__array_namespace__().concat(arrays), *batches)
+
+
 def without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
@@ -60,9 +68,7 @@ def spread(name: str, array: Any, shape: tuple[int, ...]) -> Any:
         return array.__array_namespace__().broadcast_to(padded, shape)
     if name == "offset" and len(given) > 1 and without_ones(given[:-1]) == without_ones(shape):
         return array.reshape(shape + given[-1:])
-    raise EAICError(
-        f"{name} has shape {given}, but y has shape {shape}. Give one per row or one per element."
-    )
+    raise EAICError(f"{name} has shape {given}, but y has shape {shape}. Give one per row or one per element.")
 
 
 def refuse(bad: np.ndarray, name: str, values: np.ndarray, problem: str, first_row: int = 0) -> None:
@@ -118,9 +124,7 @@ def make_batch(x: Any, y: Any, weights: Any = None, offset: Any = None, trials: 
     x = _inputs(x, len(y))
     weights = like_y("weights", 1.0 if weights is None else weights)
     offset, trials = like_y("offset", offset), like_y("trials", trials)
-    refuse(
-        ~np.isfinite(weights) | (weights < 0), "weights", weights, "but weights must be finite, not negative."
-    )
+    refuse(~np.isfinite(weights) | (weights < 0), "weights", weights, "but weights must be finite, not negative.")
     live = weights > 0
     refuse(live & ~np.isfinite(y), "y", y, "which is not finite. Drop that row, or give it weight 0.")
     if offset is not None:

@@ -44,9 +44,7 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores() + 1, thread_name_prefix="eaic")
 
 
-def in_threads(
-    work: Callable[[Job], Done], jobs: Iterable[Job], threads: int | None = None
-) -> Iterator[Done]:
+def in_threads(work: Callable[[Job], Done], jobs: Iterable[Job], threads: int | None = None) -> Iterator[Done]:
     """`map` on a thread per core, drawing only a few jobs ahead of the results.
 
     On a CPU, independent compiled calls beat both vmap and XLA's own threading. JAX's context managers are

@@ -1,6 +1,7 @@
 """Fingerprints of data, which tell whether two likelihoods are about the same thing."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -31,14 +32,18 @@ def _paired(response: np.ndarray, values: np.ndarray) -> int:
     return int(_mix(response[differs] ^ _words(values[differs])).sum())
 
 
+@functools.lru_cache(16)
+def _factors(width: int) -> np.ndarray:
+    return _mix(np.arange(width, dtype=np.uint64)).astype(np.uint32) | np.uint32(1)
+
+
 def input_digest(batch: Batch) -> int:
     """A sum over the rows of x and the offset, to which their order makes no difference."""
     digest = np.zeros(batch.rows, np.uint64)
     for leaf in jax.tree.leaves((batch.x, batch.offset)):
         raw = np.ascontiguousarray(leaf).reshape(batch.rows, -1).view(np.uint8)
         raw = raw.view(np.uint32) if raw.shape[1] % 4 == 0 else raw
-        factors = _mix(np.arange(raw.shape[1], dtype=np.uint64)).astype(np.uint32) | np.uint32(1)
-        digest = _mix(digest + np.einsum("ij,j->i", raw, factors))
+        digest = _mix(digest + np.einsum("ij,j->i", raw, _factors(raw.shape[1])))
     return int(digest[batch.live_rows()].sum())
 
 

@@ -16,9 +16,7 @@ CRITERIA = ("aic", "aicc", "bic", "eaic")
 TIE = 1e-6
 """Criteria this close are equal."""
 ZERO_RESIDUAL = "zero residual"
-ZERO_RESIDUAL_NOTE = (
-    "The model fits its data exactly, so its likelihood is unbounded and no criterion applies."
-)
+ZERO_RESIDUAL_NOTE = "The model fits its data exactly, so its likelihood is unbounded and no criterion applies."
 
 
 def akaike(k: Any, log_likelihood: Any) -> Any:

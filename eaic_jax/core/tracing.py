@@ -1,4 +1,4 @@
-"""What a traced program will hold in memory, known before it is compiled."""
+"""What a traced program will do and hold in memory, known before it is compiled."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,13 +6,18 @@ from typing import Any
 import jax
 
 
-def intermediates(jaxpr: Any) -> Iterator[Any]:
-    """The shape and dtype of every value that a program computes, nested programs included."""
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """A program's operations, those of nested programs included."""
     for equation in jaxpr.eqns:
-        yield from (output.aval for output in equation.outvars if hasattr(output.aval, "shape"))
+        yield equation
         for parameter in jax.tree.leaves(list(equation.params.values())):
             if hasattr(parameter, "eqns"):
-                yield from intermediates(parameter)
+                yield from equations(parameter)
+
+
+def intermediates(jaxpr: Any) -> Iterator[Any]:
+    """The shape and dtype of every value that a program computes."""
+    return (out.aval for equation in equations(jaxpr) for out in equation.outvars if hasattr(out.aval, "shape"))
 
 
 def with_rows(tree: Any, rows: int) -> Any:

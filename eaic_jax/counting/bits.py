@@ -23,9 +23,7 @@ def wide_type(dtype: Any) -> np.dtype:
 
 def widen(x: jax.Array) -> jax.Array:
     if x.dtype == jnp.bfloat16:  # A conversion may flush its subnormals.
-        return lax.bitcast_convert_type(
-            lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16, jnp.float32
-        )
+        return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16, jnp.float32)
     return x.astype(wide_type(x.dtype))
 
 
@@ -95,9 +93,7 @@ def bin_of(bits: jax.Array, table: Table, steps: int) -> jax.Array:
     return found
 
 
-def add_ones(
-    histogram: jax.Array, cells: jax.Array, mode: str = "promise_in_bounds", ones: Any = None
-) -> jax.Array:
+def add_ones(histogram: jax.Array, cells: jax.Array, mode: str = "promise_in_bounds", ones: Any = None) -> jax.Array:
     """`histogram.at[cells].add(1)`, without the cost of wrapping negative indices."""
     ones = jnp.ones(cells.size, histogram.dtype) if ones is None else ones
     return lax.scatter_add(histogram, cells.reshape(-1, 1), ones, _ONE_INDEX, mode=mode)

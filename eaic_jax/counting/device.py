@@ -79,12 +79,8 @@ class OnDevice(Method):
             return tally.from_exceeding(self.tensors[call], counts[:, : thresholds.size])
 
         def histogram(call: list[int], arrays: list[Any]) -> Block:
-            table, steps, passed = thresholds.lookup(
-                pools[call[0]], wide_type(arrays[0].dtype), arrays[0].device
-            )
-            parts = np.asarray(
-                device_kernels.histogram(arrays, table, steps, next_power_of_two(thresholds.size))
-            )
+            table, steps, passed = thresholds.lookup(pools[call[0]], wide_type(arrays[0].dtype), arrays[0].device)
+            parts = np.asarray(device_kernels.histogram(arrays, table, steps, next_power_of_two(thresholds.size)))
             counts = parts[:, 0] if parts.shape[1] == 1 else parts.sum(axis=1, dtype=np.int64)
             return Block(self.tensors[call], passed[1:], counts[:, : len(passed) - 1])
 

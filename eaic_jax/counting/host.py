@@ -35,6 +35,19 @@ def _ones(size: int) -> jax.Array:
     return jax.device_put(np.ones(size, np.int32), host_device())
 
 
+def _merged(histograms: Iterator[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """The sum of sparse histograms of codes."""
+    codes, counts = next(histograms)
+    dense = None
+    for more_codes, more_counts in histograms:
+        dense = np.bincount(codes, counts, 2**16) if dense is None else dense
+        dense[more_codes] += more_counts
+    if dense is None:
+        return codes, counts
+    codes = np.flatnonzero(dense != 0).astype(codes.dtype)
+    return codes, dense[codes].astype(np.int64)
+
+
 class Direct(Method):
     """A handful of small tensors, which NumPy counts before a kernel could compile."""
 
@@ -58,11 +71,7 @@ class Coded(Method):
     def _histogram(sheet: Sheet) -> tuple[int, np.ndarray, np.ndarray]:
         """The codes other than zero that occur, and how often."""
         values = sheet.values()
-        if (
-            sheet.rows[0] == len(values)
-            and values.itemsize == 2
-            and np.count_nonzero(values[::97, 0] == 0) < 8
-        ):
+        if sheet.rows[0] == len(values) and values.itemsize == 2 and np.count_nonzero(values[::97, 0] == 0) < 8:
             counts = _run(host_kernels.dense_code_histogram, values, _ones(values.size))
         else:
             counts = _run(host_kernels.code_histogram, values, sheet.blocks)
@@ -71,18 +80,9 @@ class Coded(Method):
 
     def moments(self) -> Moments:
         self._histograms, found = [], []
-        for number, parts in itertools.groupby(
-            in_threads(self._histogram, self._sheets()), lambda done: done[0]
-        ):
+        for number, parts in itertools.groupby(in_threads(self._histogram, self._sheets()), lambda done: done[0]):
             array = self.arrays[number]
-            _, codes, counts = next(parts)
-            merged = None
-            for _, more_codes, more_counts in parts:
-                merged = np.bincount(codes, counts, 2**16) if merged is None else merged
-                merged[more_codes] += more_counts
-            if merged is not None:
-                codes = np.flatnonzero(merged != 0).astype(codes.dtype)
-                counts = merged[codes].astype(np.int64)
+            codes, counts = _merged(part[1:] for part in parts)
             if zeros := array.size - counts.sum(dtype=np.int64):
                 codes, counts = np.append(codes, np.zeros(1, codes.dtype)), np.append(counts, zeros)
             values = codes.view(array.dtype)
@@ -111,16 +111,12 @@ class Packed(Method):
     def moments(self) -> Moments:
         def measure(sheet: Sheet) -> tuple[Sheet, np.ndarray]:
             with np.errstate(all="ignore"):
-                return sheet, sheet.by_owner(
-                    _run(host_kernels.row_sums, sheet.values(), sheet.blocks), np.float64
-                )
+                return sheet, sheet.by_owner(_run(host_kernels.row_sums, sheet.values(), sheet.blocks), np.float64)
 
         sums = np.zeros((len(self.arrays), 2), np.longdouble)
         for sheet, part in self._over(measure, sheets(enumerate(self.arrays), self._dtype, _CELLS)):
             np.add.at(sums, sheet.owners, part)
-        smallest = (
-            np.finfo(np.float32).tiny.item() ** 2 if self._dtype == np.float32 else np.finfo(float).tiny
-        )
+        smallest = np.finfo(np.float32).tiny.item() ** 2 if self._dtype == np.float32 else np.finfo(float).tiny
         return moments.from_sums(self.arrays, sums, smallest)
 
     def count(self, thresholds: Thresholds) -> Iterator[Block]:
@@ -149,9 +145,7 @@ class Packed(Method):
             parts, bins = len(sheet.parts), len(passed)
             arguments = (sheet.values(), sheet.first_cells(bins), sheet.blocks, table, steps, cells)
             counts = _run(host_kernels.bin_histogram, *arguments)
-            return sheet, Block(
-                np.array(sheet.owners), passed, counts[: parts * bins].reshape(parts, bins).copy()
-            )
+            return sheet, Block(np.array(sheet.owners), passed, counts[: parts * bins].reshape(parts, bins).copy())
 
         jobs = (
             (sheet, thresholds.lookup(thresholds.pools[sheet.owners[0]], sheet.dtype, host_device()))
@@ -165,10 +159,9 @@ def methods(pieces: list[Piece], advance: Callable[[float], None]) -> list[Metho
         return [Direct(pieces, advance)]
     coded, single, double = [], [], []
     for piece in pieces:
-        width = piece[1].itemsize
-        (double if width == 8 else coded if width < 4 and piece[1].size >= LARGE_NARROW else single).append(
-            piece
-        )
-    return [
-        kind(held, advance) for kind, held in ((Coded, coded), (Packed, single), (Packed, double)) if held
-    ]
+        array = piece[1]
+        if array.itemsize < 4 and array.size >= LARGE_NARROW and array.dtype.isnative:
+            coded.append(piece)
+        else:
+            (double if array.itemsize == 8 else single).append(piece)
+    return [kind(held, advance) for kind, held in ((Coded, coded), (Packed, single), (Packed, double)) if held]

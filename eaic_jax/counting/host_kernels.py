@@ -27,9 +27,7 @@ def _block(array: jax.Array, number: jax.Array) -> jax.Array:
     return lax.dynamic_slice_in_dim(array, number * size, size, allow_negative_indices=False)
 
 
-def _over_blocks(
-    blocks: jax.Array, step: Callable[[jax.Array, jax.Array], jax.Array], start: jax.Array
-) -> jax.Array:
+def _over_blocks(blocks: jax.Array, step: Callable[[jax.Array, jax.Array], jax.Array], start: jax.Array) -> jax.Array:
     return lax.fori_loop(jnp.int32(0), blocks, step, start)
 
 
@@ -41,9 +39,7 @@ def row_sums(sheet: jax.Array, blocks: jax.Array) -> jax.Array:
     def add(number: jax.Array, found: jax.Array) -> jax.Array:
         lanes = _block(in_lanes, number).astype(jnp.float64)
         sums = [each.reshape(BLOCK_ROWS, -1) for each in sum_together([lanes, lanes * lanes], (1,))]
-        return lax.dynamic_update_slice_in_dim(
-            found, jnp.stack(sum_together(sums, (1,))), number * BLOCK_ROWS, 1
-        )
+        return lax.dynamic_update_slice_in_dim(found, jnp.stack(sum_together(sums, (1,))), number * BLOCK_ROWS, 1)
 
     return _over_blocks(blocks, add, jnp.zeros((2, len(sheet)), jnp.float64))
 

@@ -4,7 +4,6 @@ import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-
 from typing import Any
 
 import jax
@@ -29,7 +28,7 @@ class Thresholds:
         self.size = len(ascending)
         self.shared = len(sigmas) == 1
         # Pieces arrive in order, so a short memory is enough.
-        self.of_pool: Callable[[int], np.ndarray] = functools.lru_cache(2)(self._of_pool)
+        self.of_pool: Callable[[Any], np.ndarray] = functools.lru_cache(2)(self._of_pool)
         self._lookups = functools.lru_cache(16 if self.shared else 2)(self._lookup)
         self._lock = threading.Lock()
 
@@ -56,7 +55,7 @@ class Method(ABC):
     """A way to count some pieces: first their moments, which set the thresholds, and then the counts."""
 
     def __init__(self, pieces: list[Piece], advance: Callable[[float], None]) -> None:
-        self.tensors = np.array([tensor for tensor, _ in pieces])
+        self.tensors: Any = np.array([tensor for tensor, _ in pieces])
         self.arrays = [array for _, array in pieces]
         self.advance = advance
         """Takes the number of values read. Each is read twice in all."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from eaic_jax.core.errors import EAICError
 
@@ -46,7 +47,7 @@ def locate(arrays: Sequence[Any]) -> tuple[list[Piece], list[Piece]]:
     nowhere_else = jax.device_count() == 1 and not is_accelerator(jax.devices()[0])
     try:
         for number, array in enumerate(arrays):
-            if nowhere_else or isinstance(array, np.ndarray | np.generic | jax.core.Tracer):
+            if nowhere_else or isinstance(array, np.ndarray | np.generic | Tracer):
                 on_host.append((number, np.asarray(array)))
                 continue
             if array.is_deleted():
@@ -57,13 +58,7 @@ def locate(arrays: Sequence[Any]) -> tuple[list[Piece], list[Piece]]:
                 else:
                     on_host.append((number, np.asarray(shard)))
     except jax.errors.TracerArrayConversionError:
-        raise EAICError(
-            "This runs on the host, so it can't be traced. Inside jit or vmap, use eaic.ops."
-        ) from None
+        raise EAICError("This runs on the host, so it can't be traced. Inside jit or vmap, use eaic.ops.") from None
     except RuntimeError as error:
-        raise EAICError(
-            f"A tensor can't be read. If it was donated, pass the current one. {error}"
-        ) from error
-    return [piece for piece in on_host if piece[1].size], [
-        piece for piece in on_devices if 0 not in piece[1].shape
-    ]
+        raise EAICError(f"A tensor can't be read. If it was donated, pass the current one. {error}") from error
+    return [piece for piece in on_host if piece[1].size], [piece for piece in on_devices if 0 not in piece[1].shape]

@@ -69,16 +69,14 @@ class Sheet(NamedTuple):
         if len(self.parts) == 1:
             return _shared_zeros().view(np.uint16)[:size]
         cells = _staging_buffer("cells").view(np.uint16)[:size]
-        by_row = self.by_row((np.arange(len(self.parts)) * bins).astype(np.uint16))[
-            : self.blocks * BLOCK_ROWS
-        ]
+        by_row = self.by_row((np.arange(len(self.parts)) * bins).astype(np.uint16))[: self.blocks * BLOCK_ROWS]
         cells.reshape(-1, ROW)[: len(by_row)] = by_row[:, None]
         return cells
 
     def by_owner(self, per_row: np.ndarray, dtype: type) -> np.ndarray:
         """Add up a kernel's results, which have a column for each row, into a row for each part."""
-        ends = np.cumsum(self.rows)
-        return np.add.reduceat(per_row[:, : ends[-1]], ends - self.rows, axis=1, dtype=dtype).T
+        ends = np.cumsum(self.rows, dtype=np.intp)
+        return np.add.reduceat(per_row[:, : ends[-1]], np.append(0, ends[:-1]), axis=1, dtype=dtype).T
 
     def by_row(self, per_owner: np.ndarray) -> np.ndarray:
         """The reverse: repeat each part's entry along the last axis, for each of its rows."""

@@ -1,7 +1,7 @@
 """How many of each tensor's values pass how many thresholds."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ class Block(NamedTuple):
     counts: np.ndarray
 
 
-def from_values(tensor: int, values: np.ndarray, counts: np.ndarray | None, thresholds: np.ndarray) -> Block:
+def from_values(tensor: Any, values: np.ndarray, counts: np.ndarray | None, thresholds: np.ndarray) -> Block:
     """For a few values, or a histogram of distinct ones. The cost hardly depends on the thresholds."""
     magnitudes = np.abs(values.astype(np.float64)).ravel()
     if counts is None:

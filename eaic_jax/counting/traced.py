@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from eaic_jax.core.errors import EAICError
 from eaic_jax.counting.bits import add_ones, limit_bits, magnitude_bits, wide_type
@@ -41,10 +42,8 @@ def k_eff(params: Any, h: Any, *, include: Patterns = None, exclude: Patterns = 
     integer = jax.dtypes.canonicalize_dtype(np.int64)
     size = sum(array.size for array in arrays)
     if size > np.iinfo(integer).max:
-        raise EAICError(
-            f"{size:,} parameters can overflow {integer}. Use eaic.count, or enable jax_enable_x64."
-        )
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(h))
+        raise EAICError(f"{size:,} parameters can overflow {integer}. Use eaic.count, or enable jax_enable_x64.")
+    traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(h))
     h = jnp.asarray(h) if traced else as_thresholds("h", h)
     total = jnp.zeros(h.size, integer)
     for array in arrays:

@@ -49,11 +49,7 @@ class Demo(Result):
     def to_frame(self) -> pd.DataFrame:
         """The ranking, with each model's safe and lowest thresholds."""
         picks = {
-            name: {
-                f"{pick}_{field}": getattr(getattr(swept, pick), field)
-                for pick in _PICKS
-                for field in _FIELDS
-            }
+            name: {f"{pick}_{field}": getattr(getattr(swept, pick), field) for pick in _PICKS for field in _FIELDS}
             for name, swept in self.sweeps.items()
         }
         return self.comparison.to_frame().join(pd.DataFrame.from_dict(picks, orient="index"))
@@ -63,19 +59,14 @@ class Demo(Result):
         shown = {name: values for name, values in ranking.columns.items() if name not in _TOO_WIDE}
         swept = self.sweeps[self.comparison.best]
         rows = [swept[0], swept.safe, swept.lowest]
-        picks = {
-            field: [getattr(row, field) for row in rows]
-            for field in ("h", "k_eff", "pruned_eaic", "test_mse")
-        }
+        picks = {field: [getattr(row, field) for row in rows] for field in ("h", "k_eff", "pruned_eaic", "test_mse")}
         errors = ranking.columns["test_mse"]
         verdict = (
             f"EAIC's pick keeps {ranking.columns['k_eff'][0]:,} parameters, and its held-out error is "
             f"{errors[0] / min(errors) - 1:.1%} above the best model's."
         )
         return [
-            Table(
-                f"Abalone, {swept.k:,} parameters a model. {ranking.title}", shown, [*ranking.notes, verdict]
-            ),
+            Table(f"Abalone, {swept.k:,} parameters a model. {ranking.title}", shown, [*ranking.notes, verdict]),
             *agreement,
             Table(f"Pruning {self.comparison.best}", {"pick": ["unpruned", *_PICKS]} | picks, swept.notes),
         ]
@@ -104,6 +95,4 @@ def run_demo() -> Demo:
         epochs=EPOCHS,
         batch_size=_BATCH_SIZE,
     )
-    return Demo(
-        population, compare(population, data, by="eaic", test=test), sweep(population, data, test=test)
-    )
+    return Demo(population, compare(population, data, by="eaic", test=test), sweep(population, data, test=test))

@@ -22,7 +22,6 @@ from eaic_jax.scoring.comparison import compare
 if TYPE_CHECKING:
     import pandas as pd
 
-EPOCHS = 50
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
 _WANTED = f"Give MNIST as Keras stores it: an .npz file with {', '.join(_KEYS)}."
 
@@ -33,7 +32,7 @@ class Values(NamedTuple):
     aic: float
     eaic: float
     k: int
-    k_eff: int
+    k_eff: float
 
 
 PUBLISHED = {
@@ -49,6 +48,7 @@ class Reproduction(Result):
     """Our values beside the published ones."""
 
     ours: dict[str, Values]
+    seeds: int
     epochs: int
 
     def to_frame(self) -> "pd.DataFrame":
@@ -60,37 +60,20 @@ class Reproduction(Result):
 
     def _tables(self) -> list[Table]:
         rows = [row for name, ours in self.ours.items() for row in (ours, PUBLISHED[name])]
-        columns = {
-            "name": [name for name in self.ours for _ in range(2)],
-            "source": ["ours", "paper"] * len(self.ours),
-        }
+        columns = {"name": [name for name in self.ours for _ in range(2)], "source": ["ours", "paper"] * len(self.ours)}
         gaps = np.abs(np.subtract(rows[::2], rows[1::2]))
         points, share = gaps[:, 0].max(), (gaps / rows[1::2])[:, 1:].max()
         notes = [f"Largest gaps: {points:.2f} points of accuracy, and {share:.2%} in the other columns."]
-        if min(self.ours.values(), key=lambda v: v.eaic) == min(
-            self.ours.values(), key=lambda v: v.test_accuracy
-        ):
-            notes.append(
-                "The lowest EAIC belongs to the least accurate network: here EAIC picks the wrong model."
-            )
-        title = f"MNIST after {self.epochs} epochs, at r = 0.1, beside Eom (2025)"
-        return [
-            Table(title, columns | dict(zip(Values._fields, zip(*rows, strict=True), strict=True)), notes)
-        ]
+        if min(self.ours.values(), key=lambda v: v.eaic) == min(self.ours.values(), key=lambda v: v.test_accuracy):
+            notes.append("The lowest EAIC belongs to the least accurate network: here EAIC picks the wrong model.")
+        title = f"MNIST after {self.epochs} epochs, at r = 0.1: the mean of {self.seeds} seeds, beside Eom (2025)"
+        return [Table(title, columns | dict(zip(Values._fields, zip(*rows, strict=True), strict=True)), notes)]
 
 
 def _images(path: Path, name: str, x: np.ndarray) -> np.ndarray:
     """Pixels from 0 to 1, whether they were stored so or from 0 to 255."""
-    if (
-        x.dtype.kind not in "iuf"
-        or x.ndim < 2
-        or not len(x)
-        or x[0].size != 784
-        or not 0 <= x.min() <= x.max() <= 255
-    ):
-        raise EAICError(
-            f"{name} in {path} is {x.dtype}{list(x.shape)}, not 28 x 28 pixels from 0 to 255. {_WANTED}"
-        )
+    if x.dtype.kind not in "iuf" or x.ndim < 2 or not len(x) or x[0].size != 784 or not 0 <= x.min() <= x.max() <= 255:
+        raise EAICError(f"{name} in {path} is {x.dtype}{list(x.shape)}, not 28 x 28 pixels from 0 to 255. {_WANTED}")
     return x.reshape(len(x), 784).astype(np.float32) / np.float32(255 if x.max() > 1 else 1)
 
 
@@ -103,23 +86,26 @@ def load_mnist(path: Path) -> tuple[Data, Data]:
     return Data(_images(path, "x_train", x_train), y_train), Data(_images(path, "x_test", x_test), y_test)
 
 
-def reproduce_mnist(path: Path, seed: int = 0, epochs: int = EPOCHS) -> Reproduction:
+def reproduce_mnist(path: Path, seeds: int, epochs: int) -> Reproduction:
+    """Each figure is a mean over seeds, since one run's accuracy varies by about 0.1 points."""
     data, test = load_mnist(path)
     recipes = ((_SHALLOW, {"SNN": None}), (_DEEP, {"DNN": None, "DNN-Reg": L2(1e-3, include="*")}))
     models = {}
     for widths, penalties in recipes:
-        population = train(
+        models |= train(
             lambda key, widths=widths: from_nnx(MLP(widths, nnx.Rngs(key)), "categorical"),
             data,
             optimizer=optax.sgd(1e-3, momentum=0.9),
             penalties=penalties,
-            seeds=[seed],
+            seeds=range(seeds),
             epochs=epochs,
             batch_size=128,
         )
-        models.update(zip(penalties, population.values(), strict=True))
-    table = compare(models, data, test=test).to_frame().to_dict("index")
-    ours = {name: Values(*(table[name][field] for field in Values._fields)) for name in PUBLISHED}
-    return Reproduction(
-        {name: v._replace(test_accuracy=100 * v.test_accuracy) for name, v in ours.items()}, epochs
-    )
+    table = compare(models, data, test=test).to_frame()
+    table["test_accuracy"] *= 100
+    ours = {}
+    for name in PUBLISHED:
+        runs = table.loc[[f"{name}, seed {seed}" for seed in range(seeds)]]
+        means = {field: np.mean(runs[field].to_numpy()).item() for field in Values._fields}
+        ours[name] = Values(**means)._replace(k=int(means["k"]))
+    return Reproduction(ours, seeds, epochs)

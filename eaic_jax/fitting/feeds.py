@@ -1,6 +1,7 @@
 """Running groups of members through an epoch of data, in memory or from a loader."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,24 +9,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from eaic_jax.core.batch import Batch
+from eaic_jax.core.batch import Batch, join, layout
 from eaic_jax.core.data import Data
 from eaic_jax.core.devices import in_threads
 from eaic_jax.core.errors import EAICError, whole_number
 from eaic_jax.core.model import Model
 from eaic_jax.core.tracing import with_rows
-from eaic_jax.fitting import steps
 from eaic_jax.fitting.groups import Group
-from eaic_jax.likelihood.chunks import in_models_precision
+from eaic_jax.likelihood.chunks import Chunker, in_models_precision
 
 DEFAULT_BATCH_SIZE = 128
+_RUN = 16
+_MOST_RUN_BYTES = 2**25
 
 
 class Feed:
     """A loader's batches, as they come. One pass serves every group."""
 
-    def __init__(self, data: Data, model: Model, place: Callable[[Any], Any], threads: int) -> None:
-        self._data, self._model, self._place, self._threads = data, model, place, threads
+    def __init__(self, data: Data, model: Model, place: Callable[[Any], Any], threads: int, looped: bool) -> None:
+        """`looped` says whether one compiled call may take many steps."""
+        self._data, self._model, self._place, self._threads, self._looped = data, model, place, threads, looped
         self._float64 = model.is_float64
         self.steps = data.batch_count
 
@@ -46,40 +49,50 @@ class Feed:
 
     def example(self) -> Batch:
         """Stand-ins for the largest batch."""
-        largest = max(
-            self._data.batches(), key=lambda batch: sum(leaf.size for leaf in jax.tree.leaves(batch))
-        )
+        largest = max(self._data.batches(), key=lambda batch: sum(leaf.size for leaf in jax.tree.leaves(batch)))
         return with_rows(self._placed(largest.take(slice(1))), largest.rows)
+
+    def _runs(self) -> Iterator[list[Batch]]:
+        """Batches of one shape, singly or in runs of one length, so that each shape needs two programs at most."""
+        batches = map(self._live, self._data.batches())
+        for _, alike in itertools.groupby(batches, lambda batch: (layout(batch), batch.rows)):
+            held = []
+            for batch in alike:
+                held.append(batch)
+                small = sum(leaf.nbytes for leaf in jax.tree.leaves(batch)) * _RUN <= _MOST_RUN_BYTES
+                if len(held) == _RUN or not (small and self._looped):
+                    yield held
+                    held = []
+            yield from ([batch] for batch in held)
 
     def epoch(self, groups: Sequence[Group], number: int, advance: Callable[[float], None]) -> Iterator[Any]:
         """Train each group for an epoch, and yield its members' loss at each step."""
         losses: list[list[Any]] = [[] for _ in groups]
-        for batch in self._data.batches():
-            placed = self._placed(self._live(batch))
+        for batches in self._runs():
+            placed = self._placed(join(batches))
+            order = np.arange(placed.rows, dtype=np.int32).reshape(len(batches), -1)
 
-            def step(group: Group, batch: Batch = placed) -> Any:
-                return group.run(steps.step, batch, self.scale)
+            def run(group: Group, data: Batch = placed, order: np.ndarray = order) -> Any:
+                return group.run([order] * len(group.names), order >= 0, data, self.scale)
 
-            for group, seen, loss in zip(
-                groups, losses, in_threads(step, groups, self._threads), strict=True
-            ):
+            for seen, loss in zip(losses, in_threads(run, groups, self._threads), strict=True):
                 seen.append(loss)
-                advance(len(group.names) / self.steps)
-        return (np.stack(seen, axis=-1) for seen in losses)
+                advance(loss.size / self.steps)
+        return (np.hstack(seen) for seen in losses)
 
 
 class MemoryFeed(Feed):
     """Data on the device, reshuffled each epoch by each member's seed, so that an epoch is one compiled call."""
 
     def __init__(
-        self, data: Data, model: Model, place: Callable[[Any], Any], threads: int, batch_size: int
+        self, data: Data, model: Model, place: Callable[[Any], Any], threads: int, looped: bool, batch_size: int
     ) -> None:
-        super().__init__(data, model, place, threads)
+        super().__init__(data, model, place, threads, looped)
         assert data.in_memory
         self._batch = self._placed(self._live(data.in_memory))
         self.steps = math.ceil(self._batch.rows / batch_size)
         self._size = math.ceil(self._batch.rows / self.steps)
-        self._real = place(self._dealt(np.arange(self.steps * self._size) < self._batch.rows))
+        self._real = self._dealt(np.arange(self.steps * self._size) < self._batch.rows)
 
     def _dealt(self, rows: np.ndarray) -> np.ndarray:
         """Rows dealt out to the steps in turn. No batch is much smaller than the rest, and each has the same shape."""
@@ -91,17 +104,14 @@ class MemoryFeed(Feed):
     def epoch(self, groups: Sequence[Group], number: int, advance: Callable[[float], None]) -> Iterator[Any]:
         @functools.cache
         def order(seed: int) -> np.ndarray:
-            return self._dealt(
-                np.random.default_rng([seed, number]).permutation(self._batch.rows).astype(np.int32)
-            )
+            return self._dealt(np.random.default_rng([seed, number]).permutation(self._batch.rows).astype(np.int32))
 
         def run(group: Group) -> Any:
             if self._threads == 1:
                 list(in_threads(order, set(group.seeds)))
-            orders = (
-                np.stack([order(seed) for seed in group.seeds]) if group.stacked else order(group.seeds[0])
-            )
-            return group.run(steps.epoch, orders, self._real, self._batch, self.scale)
+            calls = [slice(None)] if self._looped else [slice(i, i + 1) for i in range(self.steps)]
+            orders = [order(seed) for seed in group.seeds]
+            return np.hstack([group.run([o[i] for o in orders], self._real[i], self._batch, self.scale) for i in calls])
 
         for group, losses in zip(groups, in_threads(run, groups, self._threads), strict=True):
             advance(len(group.names))
@@ -109,13 +119,12 @@ class MemoryFeed(Feed):
 
 
 def make_feed(
-    data: Data, model: Model, place: Callable[[Any], Any], threads: int, batch_size: int | None
+    data: Data, model: Model, place: Callable[[Any], Any], on_cpu: bool, threads: int, batch_size: int | None
 ) -> Feed:
+    looped = Chunker(model, data, 2, on_cpu).may_loop(next(data.batches()))
     if data.in_memory:
         size = DEFAULT_BATCH_SIZE if batch_size is None else whole_number("batch_size", batch_size)
-        return MemoryFeed(data, model, place, threads, size)
+        return MemoryFeed(data, model, place, threads, looped, size)
     if batch_size is not None:
-        raise EAICError(
-            "A loader's batches are used as they come. Leave batch_size out, and set it in the loader."
-        )
-    return Feed(data, model, place, threads)
+        raise EAICError("A loader's batches are used as they come. Leave batch_size out, and set it in the loader.")
+    return Feed(data, model, place, threads, looped)

@@ -26,9 +26,7 @@ def _stack(*leaves: Any) -> Any:
 class Group:
     """One member, or several stacked under vmap."""
 
-    def __init__(
-        self, recipe: Recipe, members: dict[str, Member], place: Callable[[Any], Any], float64: bool
-    ) -> None:
+    def __init__(self, recipe: Recipe, members: dict[str, Member], place: Callable[[Any], Any], float64: bool) -> None:
         self.names = list(members)
         self.seeds = [int(member.seed) for member in members.values()]
         self.stacked = len(members) > 1
@@ -37,10 +35,11 @@ class Group:
             joined = jax.tree.map(_stack, *members.values()) if self.stacked else members[self.names[0]]
             self._member: Member = steps.start(recipe, self.stacked, place(joined))
 
-    def run(self, kernel: Any, *arguments: Any) -> np.ndarray:
-        """Advance by a step or an epoch. The losses have a row for each member."""
+    def run(self, orders: Sequence[np.ndarray], real: Any, data: Batch, scale: float) -> np.ndarray:
+        """Take a step for each row of each member's order. The losses have a row for each member."""
+        order = np.stack(orders) if self.stacked else orders[0]
         with jax.enable_x64(self._float64), running_users_code("A training step"):
-            self._member, losses = kernel(self._recipe, self.stacked, self._member, *arguments)
+            self._member, losses = steps.run(self._recipe, self.stacked, self._member, order, real, data, scale)
             return np.asarray(losses) if self.stacked else np.asarray(losses)[None]
 
     def _unstacked(self, tree: Any) -> list[Any]:
@@ -67,7 +66,7 @@ def most_that_fit(recipe: Recipe, member: Member, batch: Batch, memory: int) -> 
     """A cautious number of members to stack: as if a step freed nothing that it computed."""
     with running_users_code("A training step"):
         started = steps.start.eval_shape(recipe, False, member)
-        jaxpr = steps.step.trace(recipe, False, started, batch, 1.0).jaxpr
+        jaxpr = steps.step.trace(recipe, started, batch, 1.0).jaxpr
     values = (*jaxpr.in_avals, *intermediates(jaxpr))
     return max(memory // sum(math.prod(value.shape) * value.dtype.itemsize for value in values), 1)
 

@@ -63,9 +63,7 @@ def make_entries(
     if not isinstance(seeds, Iterable):
         raise EAICError(f"seeds must list the seeds, such as [{seeds!r}] or range({seeds!r}).")
     named = _named_penalties(penalties)
-    listed = [
-        whole_number("Each seed", seed, 0) for _, seed in zip(range(MOST_MEMBERS + 1), seeds, strict=False)
-    ]
+    listed = [whole_number("Each seed", seed, 0) for _, seed in zip(range(MOST_MEMBERS + 1), seeds, strict=False)]
     if len(listed) * len(named) > MOST_MEMBERS or max(listed, default=0) >= 2**32:
         raise EAICError(f"A population has at most {MOST_MEMBERS:,} members, with seeds below 2^32.")
     _refuse_repeats("seeds", listed)
@@ -88,7 +86,7 @@ def _is_factory(make_model: Any) -> bool:
 def check_fit(model: Model, data: Data) -> None:
     """Refuse, before any training, what scoring would refuse after it and can be seen without running."""
     count(model)
-    chunker, first_row = Chunker(model, data, 2 if data.rows > 2 else None, on_cpu=True), 0
+    chunker, first_row = Chunker(model, data, 2, on_cpu=True), 0
     for batch in data.batches():
         check_response(model.family, batch, chunker.plan(batch)[1], first_row)
         first_row += batch.rows

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import optax
+from jax.core import Tracer
 
 from eaic_jax.core.errors import EAICError, non_negative
 from eaic_jax.fitting import sparsity
@@ -37,7 +38,7 @@ class _Penalty:
 
     def __post_init__(self) -> None:
         for name, value in self._numbers().items():
-            if not isinstance(value, jax.core.Tracer):
+            if not isinstance(value, Tracer):
                 object.__setattr__(self, name, non_negative(f"{type(self).__name__}'s {name}", value))
         for name in ("include", "exclude"):
             object.__setattr__(self, name, as_patterns(name, getattr(self, name)))
@@ -60,9 +61,7 @@ class _Penalty:
                 return f"{value:.6g}"
             return repr(value[0] if isinstance(value, tuple) and len(value) == 1 else value)
 
-        options = [
-            f"{name}={show(v)}" for name, v in vars(self).items() if name != "strength" and v is not None
-        ]
+        options = [f"{name}={show(v)}" for name, v in vars(self).items() if name != "strength" and v is not None]
         return f"{type(self).__name__}({', '.join([show(self.strength), *options])})"
 
     def _parts(self) -> tuple[Any, Any]:
@@ -108,16 +107,12 @@ class _Penalty:
 
         def init(params: Any) -> PenalizedState:
             leaves = jax.tree.leaves(params)
-            trends = {
-                i: jnp.zeros(jnp.shape(leaves[i])) for i, _, _ in self._covered(params) if sparse is not None
-            }
+            trends = {i: jnp.zeros(jnp.shape(leaves[i])) for i, _, _ in self._covered(params) if sparse is not None}
             return PenalizedState(inner.init(params), jnp.zeros((), jnp.int32), trends)
 
         def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, PenalizedState]:
             if params is None:
-                raise EAICError(
-                    "A penalized optimizer needs the parameters: call update(grads, state, params)."
-                )
+                raise EAICError("A penalized optimizer needs the parameters: call update(grads, state, params).")
             gradients, structure = jax.tree.flatten(updates)
             thetas, covered = jax.tree.leaves(params), list(self._covered(params))
             steps, trends = optax.safe_increment(state.steps), {}
@@ -128,9 +123,7 @@ class _Penalty:
                     gradient += sparsity.subgradient(thetas[i], trends[i], sparse, axes)
                 gradients[i] = gradient.astype(gradients[i].dtype)
             penalized = structure.unflatten(gradients)
-            moves, inner_state = inner.update(
-                penalized, state.inner, params, **self._shifted(extra, params, penalized)
-            )
+            moves, inner_state = inner.update(penalized, state.inner, params, **self._shifted(extra, params, penalized))
             moves, structure = jax.tree.flatten(moves)
             if sparse is not None:
                 for i, _, axes in covered:

@@ -1,5 +1,6 @@
-"""The compiled training step and epoch, for one member of a population or a stack of them."""
+"""The compiled training steps, for one member of a population or a stack of them."""
 
+import contextlib
 import dataclasses
 import functools
 import types
@@ -20,21 +21,18 @@ from eaic_jax.likelihood import terms
 _DROPOUT_STREAM = 0x5EED
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: Any, within: tuple[Any, ...] = ()) -> Any:
     """An optimizer's settings, so that each fresh `optax.adam(1e-3)` finds the program compiled for the last.
 
     Only Optax's own closures are opened: a user's might read a global that has changed.
     """
-    if (
-        isinstance(value, types.FunctionType)
-        and value.__closure__
-        and value.__globals__["__name__"].startswith("optax.")
-    ):
-        cells = [cell.cell_contents for cell in value.__closure__]
-        if not any(cell is value for cell in cells):
-            return value.__code__, _identity(cells), _identity(value.__defaults__)
+    if isinstance(value, types.FunctionType) and value.__globals__.get("__name__", "").startswith("optax."):
+        with contextlib.suppress(ValueError):  # A cell may be unset.
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            if value not in within:
+                return value.__code__, _identity((cells, value.__defaults__), (*within, value))
     if isinstance(value, tuple | list):
-        return tuple(map(_identity, value))
+        return tuple(_identity(each, within) for each in value)
     return (type(value), value) if isinstance(value, int | float | str | None) else id(value)
 
 
@@ -51,9 +49,7 @@ class Recipe:
         object.__setattr__(self, "settings", _identity(self.optimizer))
 
     def wrapped(self, penalty: Penalty | None) -> optax.GradientTransformationExtraArgs:
-        return (
-            optax.with_extra_args_support(self.optimizer) if penalty is None else penalty.wrap(self.optimizer)
-        )
+        return optax.with_extra_args_support(self.optimizer) if penalty is None else penalty.wrap(self.optimizer)
 
 
 class Member(NamedTuple):
@@ -65,40 +61,25 @@ class Member(NamedTuple):
     optimizer_state: Any = None
 
 
-def batch_loss(
-    recipe: Recipe, params: Any, state: Any, batch: Batch, key: jax.Array, scale: Any
-) -> tuple[Any, Any]:
+def batch_loss(recipe: Recipe, params: Any, state: Any, batch: Batch, key: jax.Array, scale: Any) -> tuple[Any, Any]:
     """An unbiased estimate of deviance / 2n, where `scale` is the number of steps in an epoch over n."""
     output, state = recipe.forward(params, state, batch.x, key, True)
     batch = batch._replace(y=batch.y.astype(batch.weights.dtype))
-    return terms.losses(
-        recipe.family, terms.predictor(recipe.family, output, batch), batch
-    ).sum() * scale, state
+    return terms.losses(recipe.family, terms.predictor(recipe.family, output, batch), batch).sum() * scale, state
 
 
-def _step(recipe: Recipe, member: Member, batch: Batch, scale: Any) -> tuple[Member, jax.Array]:
+@functools.partial(jax.jit, static_argnums=0)
+def step(recipe: Recipe, member: Member, batch: Batch, scale: Any) -> tuple[Member, jax.Array]:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(member.seed), _DROPOUT_STREAM), member.steps)
     loss_at = functools.partial(batch_loss, recipe, state=member.state, batch=batch, key=key, scale=scale)
     (loss, state), gradient = jax.value_and_grad(loss_at, has_aux=True)(member.params)
     moves, optimizer_state = recipe.wrapped(member.penalty).update(
-        gradient,
-        member.optimizer_state,
-        member.params,
-        value=loss,
-        grad=gradient,
-        value_fn=lambda p: loss_at(p)[0],
+        gradient, member.optimizer_state, member.params, value=loss, grad=gradient, value_fn=lambda p: loss_at(p)[0]
     )
     after = Member(
-        optax.apply_updates(member.params, moves),
-        state,
-        member.penalty,
-        member.seed,
-        member.steps + 1,
-        optimizer_state,
+        optax.apply_updates(member.params, moves), state, member.penalty, member.seed, member.steps + 1, optimizer_state
     )
-    return jax.tree.map(
-        lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype), after, member
-    ), loss
+    return jax.tree.map(lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype), after, member), loss
 
 
 def _each(stacked: bool, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -114,22 +95,21 @@ def start(recipe: Recipe, stacked: bool, member: Member) -> Member:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def step(recipe: Recipe, stacked: bool, member: Member, batch: Batch, scale: Any) -> tuple[Member, jax.Array]:
-    return _each(stacked, lambda member: _step(recipe, member, batch, scale))(member)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def epoch(
+def run(
     recipe: Recipe, stacked: bool, member: Member, order: jax.Array, real: jax.Array, data: Batch, scale: Any
 ) -> tuple[Member, jax.Array]:
     """A step for each row of `order`, which lists rows of the data. Only the `real` ones count in the loss."""
 
     def advance(member: Member, rows: tuple[jax.Array, jax.Array]) -> tuple[Member, jax.Array]:
         index, counted = rows
-        batch = jax.tree.map(
-            lambda a: a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), data
-        )
+        batch = jax.tree.map(lambda a: a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), data)
         counted = jnp.expand_dims(counted, tuple(range(1, batch.weights.ndim)))
-        return _step(recipe, member, batch._replace(weights=jnp.where(counted, batch.weights, 0)), scale)
+        return step(recipe, member, batch._replace(weights=jnp.where(counted, batch.weights, 0)), scale)
 
-    return _each(stacked, lambda member, order: lax.scan(advance, member, (order, real)))(member, order)
+    def one(member: Member, order: jax.Array) -> tuple[Member, jax.Array]:
+        if len(order) > 1:
+            return lax.scan(advance, member, (order, real))
+        member, loss = advance(member, (order[0], real[0]))
+        return member, loss[None]
+
+    return _each(stacked, one)(member, order)

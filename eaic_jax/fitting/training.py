@@ -33,7 +33,8 @@ class _Trainer:
         self.device, self.float64 = devices[0], first.is_float64
         self.spread = len(devices) > 1
         self.threaded = self.device.platform == "cpu" and not self.spread
-        self.feed: Feed = make_feed(data, first, self.place, cores() if self.threaded else 1, batch_size)
+        threads = cores() if self.threaded else 1
+        self.feed: Feed = make_feed(data, first, self.place, self.device.platform == "cpu", threads, batch_size)
         self.histories = {name: History(entry.model.family) for name, entry in entries.items()}
 
     def place(self, tree: Any) -> Any:
@@ -65,9 +66,7 @@ class _Trainer:
                 losses.update(zip(group.names, at_steps, strict=True))
                 params.update(zip(group.names, group.params(), strict=True))
             record(self.histories, losses, params, grid)
-            groups = [
-                group for group in groups if not all(self.histories[name].broken for name in group.names)
-            ]
+            groups = [group for group in groups if not all(self.histories[name].broken for name in group.names)]
             if epoch == 0 and all(self.histories[name].broken for name in losses):
                 self._blame_inputs()
             if not groups:
@@ -84,9 +83,7 @@ class _Trainer:
         for name, *trained in zip(group.names, group.params(), group.states(), strict=True):
             model = self.entries[name].model
             size = sum(leaf.nbytes for leaf in jax.tree.leaves(trained[0]))
-            crowded = (
-                self.device.platform != "cpu" and size * len(self.entries) > free_memory(self.device) // 2
-            )
+            crowded = self.device.platform != "cpu" and size * len(self.entries) > free_memory(self.device) // 2
 
             def put_back(new: Any, old: Any, crowded: bool = crowded) -> Any:
                 if not isinstance(old, jax.Array):
@@ -130,9 +127,7 @@ def train(
     group_size = None if group_size is None else whole_number("group_size", group_size)
     optimizer = optax.adam(1e-3) if optimizer is None else optimizer
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise EAICError(
-            f"optimizer must be an Optax optimizer, such as optax.adam(1e-3), but is {optimizer!r}."
-        )
+        raise EAICError(f"optimizer must be an Optax optimizer, such as optax.adam(1e-3), but is {optimizer!r}.")
     entries = make_entries(make_model, penalties, seeds)
     trainer, models = _Trainer(entries, data, batch_size), {}
     with progress("Training", len(entries) * epochs) as advance:

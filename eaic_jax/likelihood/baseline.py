@@ -19,9 +19,7 @@ from eaic_jax.likelihood.families import FAMILIES
 def _loss_and_slope(family: Family, constant: jax.Array, batch: Batch) -> Any:
     def loss(constant: jax.Array) -> jax.Array:
         shape = batch.y.shape + (constant.shape[-1:] if family.vector_output else ())
-        return terms.losses(
-            family, terms.predictor(family, jnp.broadcast_to(constant, shape), batch), batch
-        ).sum()
+        return terms.losses(family, terms.predictor(family, jnp.broadcast_to(constant, shape), batch), batch).sum()
 
     return jax.value_and_grad(loss)(constant)
 
@@ -57,7 +55,7 @@ def baseline_loss(evaluator: Evaluator) -> float:
     family = evaluator.model.family
     frequencies, batches, classes = None, [], ()
     for batch in evaluator.data.batches():
-        classes = evaluator.chunks.plan(batch)[1][-1:]
+        classes = classes or evaluator.chunks.plan(batch)[1][-1:]
         if family == FAMILIES["categorical"] and batch.offset is None:  # Needs no logit per token and class.
             live = batch.weights > 0
             counts = np.bincount(batch.y[live].astype(np.intp), batch.weights[live], minlength=classes[0])

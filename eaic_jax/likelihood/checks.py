@@ -23,9 +23,7 @@ def check_response(family: Family, batch: Batch, eta_shape: tuple[int, ...], fir
     refuse(outside, "y", y, f"but the {family.name} family needs {family.support}. {skip}", first_row)
     if family.labels:
         classes = eta_shape[-1]
-        problem = (
-            f"out of range: the model has {classes} classes, so labels run from 0 to {classes - 1}. {skip}"
-        )
+        problem = f"out of range: the model has {classes} classes, so labels run from 0 to {classes - 1}. {skip}"
         refuse(y >= classes, "y", y, problem, first_row)
 
 
@@ -58,10 +56,8 @@ def refuse_output(family: Family, batch: Batch, eta: np.ndarray, row: int) -> No
 def check_logits(eta: np.ndarray) -> None:
     """Refuse class probabilities in place of logits. `eta` has a row for each observation."""
     inside = (eta > 0) & (eta < 1) & (eta != eta[:, :1])
-    if len(eta) >= 8 and inside.any() and (eta >= 0).all() and np.allclose(eta.sum(axis=1), 1, atol=0.01):
-        raise EAICError(
-            "The model's outputs are probabilities, but logits are needed. Drop the final softmax."
-        )
+    if len(eta) >= 4 and inside.any() and (eta >= 0).all() and np.allclose(eta.sum(axis=1), 1, atol=0.01):
+        raise EAICError("The model's outputs are probabilities, but logits are needed. Drop the final softmax.")
 
 
 def probed_rows(batch: Batch) -> np.ndarray:
@@ -92,9 +88,7 @@ def check_evaluation_mode(
         return
     fix = "Make the model honour the flag in call=lambda net, x, train: net(x, train=train)."
     if changes(batch.x, 1):
-        raise EAICError(
-            f"The model's output changes with the random key, so dropout or noise is still on. {fix}"
-        )
+        raise EAICError(f"The model's output changes with the random key, so dropout or noise is still on. {fix}")
     raise EAICError(
         "A row's output changes with the other rows of its batch, as with BatchNorm in training mode. "
         f"{fix} If rows are meant to interact, give a batch_size that holds all of them."

@@ -1,6 +1,7 @@
 """Data cut into chunks of a few fixed sizes, which fit the model's activations in a budget."""
 
 import functools
+import itertools
 import math
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
@@ -10,17 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from eaic_jax.core.batch import Batch
+from eaic_jax.core.batch import Batch, join, layout
 from eaic_jax.core.data import Data
 from eaic_jax.core.devices import next_power_of_two
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.model import Model
-from eaic_jax.core.tracing import intermediates, with_rows
+from eaic_jax.core.tracing import equations, intermediates, with_rows
 from eaic_jax.likelihood import kernels
 from eaic_jax.likelihood.checks import check_response
 from eaic_jax.likelihood.terms import output_shape
 
 _PROBE_ROWS = 251  # A prime that no layer is likely to have as a size.
+_MOST_ROWS = 2**16
 _CPU_VALUES = 2**20
 _ACCELERATOR_VALUES = 2**26
 
@@ -47,9 +49,7 @@ def _trace(model: Model, x: Any) -> Any:
 def eta_shape(model: Model, batch: Batch, rows: int) -> tuple[int, ...]:
     """The shape of eta for that many rows like these. Refuses an output that doesn't match y."""
     like = with_rows(batch, rows)
-    output = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), _trace(model, like.x).out_info
-    )
+    output = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), _trace(model, like.x).out_info)
     return output_shape(model.family, output, like)
 
 
@@ -59,17 +59,18 @@ def _largest_per_row(jaxpr: Any) -> int:
     return max((size // _PROBE_ROWS for size in sizes if size and size % _PROBE_ROWS == 0), default=1)
 
 
+@functools.lru_cache(64)
+def _convolves(jaxpr: Any) -> bool:
+    return any(equation.primitive.name == "conv_general_dilated" for equation in equations(jaxpr))
+
+
 def in_models_precision(model: Model, x: Any) -> Any:
     """Inputs, or their stand-ins, for a model: in float64 if all its parameters are."""
 
     def widen(leaf: Any) -> Any:
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf
-        return (
-            leaf.update(dtype=np.float64)
-            if isinstance(leaf, jax.ShapeDtypeStruct)
-            else leaf.astype(np.float64)
-        )
+        return leaf.update(dtype=np.float64) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf.astype(np.float64)
 
     return jax.tree.map(widen, x) if model.has_float64_params else x
 
@@ -103,18 +104,54 @@ class Chunker:
         size = sum(np.size(leaf) for leaf in jax.tree.leaves(model.params))
         # Each chunk reads every weight, so a large model needs large chunks.
         self._budget = max(_CPU_VALUES if on_cpu else _ACCELERATOR_VALUES, size // 4)
-        self._most_rows = 2**12 if on_cpu else 2**16
+        self._most: dict[Any, int] = {}
         self._plans: dict[Any, tuple[int, tuple[int, ...]]] = {}
         self._checked = False
+        self._may_loop = None if on_cpu else True
         self.splits = not (data.in_memory and batch_size and batch_size >= data.rows)
+
+    def _stand_in(self, batch: Batch) -> Batch:
+        like = with_rows(batch, batch.rows)
+        return like._replace(x=in_models_precision(self._model, like.x))
+
+    def _jaxpr(self, batch: Batch) -> Any:
+        """The model's program for some number of rows like these."""
+        with jax.enable_x64(self._float64):
+            return _trace(self._model, with_rows(self._stand_in(batch).x, self._batch_size or _PROBE_ROWS)).jaxpr
+
+    def may_loop(self, batch: Batch) -> bool:
+        """Whether the model keeps its speed in a compiled loop. XLA's fast CPU convolutions work only outside one."""
+        if self._may_loop is None:
+            self._may_loop = not _convolves(self._jaxpr(batch))
+        return self._may_loop
+
+    def _most_rows(self, batch: Batch) -> int:
+        key = layout(batch)
+        if key not in self._most:
+            fitting = self._budget // _largest_per_row(self._jaxpr(batch))
+            self._most[key] = min(next_power_of_two(fitting + 1) // 2 or 1, _MOST_ROWS)
+        return self._most[key]
+
+    def _joined(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """A loader's small batches, put together while their shapes agree and they fit in a chunk."""
+        if self._batch_size or self._data.in_memory:
+            yield from batches
+            return
+        for _, alike in itertools.groupby(batches, layout):
+            held, rows, most = [], 0, 0
+            for batch in alike:
+                most = most or self._most_rows(batch)
+                if held and rows + batch.rows > most:
+                    yield join(held)
+                    held, rows = [], 0
+                held.append(batch)
+                rows += batch.rows
+            yield join(held)
 
     def _size(self, batch: Batch) -> int:
         if self._batch_size:
-            return min(
-                self._batch_size, batch.rows if self._data.in_memory else next_power_of_two(batch.rows)
-            )
-        per_row = _largest_per_row(_trace(self._model, with_rows(batch.x, _PROBE_ROWS)).jaxpr)
-        most = min(next_power_of_two(self._budget // per_row + 1) // 2 or 1, self._most_rows)
+            return min(self._batch_size, batch.rows if self._data.in_memory else next_power_of_two(batch.rows))
+        most = self._most_rows(batch)
         even = math.ceil(batch.rows / math.ceil(batch.rows / most))
         if self._data.in_memory and even == batch.rows > 2**12:
             return even  # Worth a program of its own.
@@ -124,19 +161,17 @@ class Chunker:
 
     def plan(self, batch: Batch) -> tuple[int, tuple[int, ...]]:
         """The rows in each of a batch's chunks, and the shape of eta for one."""
-        key = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch))
+        key = layout(batch), batch.rows
         if key not in self._plans:
+            size = self._size(batch)
             with jax.enable_x64(self._float64):
-                like = with_rows(batch, batch.rows)
-                like = like._replace(x=in_models_precision(self._model, like.x))
-                size = self._size(like._replace(y=batch.y))
-                self._plans[key] = size, eta_shape(self._model, like, size)
+                self._plans[key] = size, eta_shape(self._model, self._stand_in(batch), size)
         return self._plans[key]
 
     def __call__(self) -> Generator[Chunk, None, None]:
         first_row = 0
         with closing(self._data.batches()) as batches:
-            for batch in batches:
+            for batch in self._joined(batches):
                 size, shape = self.plan(batch)
                 if not self._checked:
                     check_response(self._model.family, batch, shape, first_row)

@@ -18,7 +18,7 @@ from eaic_jax.likelihood import checks, kernels
 from eaic_jax.likelihood.chunks import Chunk, Chunker, running_users_code
 from eaic_jax.likelihood.fit import Fit
 
-_MOST_VARIANTS_PER_CALL = 16
+MOST_VARIANTS_PER_CALL = 16
 _MOST_KEPT_BYTES = 2**29
 
 
@@ -39,9 +39,7 @@ class _Placed(NamedTuple):
 class Evaluator:
     """One model on one data set. Totals are kept in float64 and added in a fixed order, so they repeat."""
 
-    def __init__(
-        self, model: Model, data: Data, batch_size: int | None = None, measured: bool = False
-    ) -> None:
+    def __init__(self, model: Model, data: Data, batch_size: int | None = None, measured: bool = False) -> None:
         devices = devices_of((model.params, model.state))
         self._device = devices[0] if len(devices) == 1 else None
         self._on_cpu = on_cpu = devices[0].platform == "cpu"
@@ -49,7 +47,7 @@ class Evaluator:
         self._threads = 1 if self._device is None else cores() if on_cpu else 2
         self._float64_device = host_device() if devices[0].platform == "tpu" else None
         self._float64 = model.is_float64
-        self._most_stacked = 2**20 if on_cpu else 2**24
+        self._most_stacked = 2**21 if on_cpu else 2**24
         self._measured = measured
         self._kept: list[_Placed] | None = None
         self.data = data
@@ -152,9 +150,7 @@ class Evaluator:
             row_n=n,
         )
 
-    def losses(
-        self, variants: Variants, ceilings: np.ndarray | float = np.inf
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def losses(self, variants: Variants, ceilings: np.ndarray | float = np.inf) -> tuple[np.ndarray, np.ndarray]:
         """Each variant's loss and measure, in one pass.
 
         A variant is dropped as soon as its partial loss exceeds its ceiling, and that partial loss is returned.
@@ -167,14 +163,10 @@ class Evaluator:
                     alive = np.flatnonzero(totals[:, 0] <= ceilings)
                     if not len(alive):
                         return
-                    small = math.prod(placed.chunk.eta_shape) * _MOST_VARIANTS_PER_CALL <= self._most_stacked
-                    stack = _MOST_VARIANTS_PER_CALL if small else 1
-                    calls = max(
-                        math.ceil(len(alive) / stack), self._threads * placed.chunk.rows // self.data.rows
-                    )
-                    yield from (
-                        (placed, some, stack) for some in np.array_split(alive, min(calls, len(alive)))
-                    )
+                    stack = min(self._most_stacked // math.prod(placed.chunk.eta_shape) or 1, MOST_VARIANTS_PER_CALL)
+                    stack = stack if self.chunks.may_loop(placed.chunk.batch) else 1
+                    calls = max(math.ceil(len(alive) / stack), self._threads * placed.chunk.rows // self.data.rows)
+                    yield from ((placed, some, stack) for some in np.array_split(alive, min(calls, len(alive))))
 
         def evaluate(job: tuple[_Placed, np.ndarray, int]) -> tuple[np.ndarray, Any, int]:
             placed, some, stack = job
@@ -190,11 +182,7 @@ class Evaluator:
                     settings,
                     np.int32(len(some)),
                 )
-            return (
-                some,
-                np.asarray(self._sums(outputs, len(some), placed).totals)[: len(some)],
-                placed.chunk.rows,
-            )
+            return some, np.asarray(self._sums(outputs, len(some), placed).totals)[: len(some)], placed.chunk.rows
 
         with progress("Sweeping", self.data.rows * len(totals)) as advance:
             for some, more, rows in in_threads(evaluate, jobs() if len(totals) else (), self._threads):

@@ -89,9 +89,6 @@ class Categorical(Family):
     def mean(self, eta: jax.Array) -> jax.Array:
         return jax.nn.softmax(eta)
 
-    def link(self, mean: jax.Array) -> jax.Array:
-        return jnp.log(mean)
-
     def measure(self, y: jax.Array, eta: jax.Array) -> jax.Array:
         return (jnp.argmax(eta, axis=-1) == y).astype(eta.dtype)
 

@@ -1,7 +1,6 @@
 """The sums from one pass over the data, and the log-likelihoods that follow from them."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
@@ -42,22 +41,17 @@ class Fit:
         best = dispersion is None
         with np.errstate(divide="ignore", invalid="ignore"):
             value = combine(
-                self.family,
-                self.constant,
-                loss,
-                self.n,
-                self.dispersion(loss) if best else dispersion,
-                np.log,
+                self.family, self.constant, loss, self.n, self.dispersion(loss) if best else dispersion, np.log
             )
         # The formula is undefined at its limits: an exact fit, and no fit at all.
         return np.where(np.isnan(value), np.where(loss == 0, np.inf, -np.inf), value)[()]
 
-    def loss_at(self, log_likelihood: float) -> float:
+    def loss_at(self, log_likelihood: Any) -> Any:
         """The inverse of `log_likelihood` at the best dispersion."""
         if not self.family.dispersions:
             return self.constant - log_likelihood
         scale = self.family.dispersion_power * self.n
-        return scale * math.exp(min((self.constant - log_likelihood) / scale - 1, 700))
+        return scale * np.exp(np.minimum((self.constant - log_likelihood) / scale - 1, 600))
 
     def pointwise(self, dispersion: float) -> np.ndarray:
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -67,7 +61,5 @@ class Fit:
         """Minus the mean log-likelihood at the training dispersion, and the family's metric."""
         columns = {"test_loss": -self.log_likelihood(loss, dispersion) / self.n}
         if self.family.metric:
-            columns[f"test_{self.family.metric}"] = np.where(
-                np.isfinite(loss), measure / self.amount, np.nan
-            )[()]
+            columns[f"test_{self.family.metric}"] = np.where(np.isfinite(loss), measure / self.amount, np.nan)[()]
         return columns

@@ -51,14 +51,7 @@ def output(forward: Forward, params: Any, state: Any, x: Any, seed: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=_LIBRARY_PRODUCTS)
 def edited_outputs(
-    forward: Forward,
-    edit: Edit,
-    params: Any,
-    state: Any,
-    x: Any,
-    shared: Any,
-    settings: jax.Array,
-    count: Any,
+    forward: Forward, edit: Edit, params: Any, state: Any, x: Any, shared: Any, settings: jax.Array, count: Any
 ) -> jax.Array:
     """A stack of outputs, one for each variant of the parameters."""
 

@@ -35,9 +35,7 @@ def output_shape(family: Family, output: Any, batch: Batch) -> tuple[int, ...]:
             f"{family.name} family needs {needs}. {_advice(family, given, wanted)}"
         )
     if batch.offset is not None and batch.offset.shape != wanted + vector:
-        raise EAICError(
-            f"offset has shape {batch.offset.shape}, but must match the output's {wanted + vector}."
-        )
+        raise EAICError(f"offset has shape {batch.offset.shape}, but must match the output's {wanted + vector}.")
     return wanted + vector
 
 
@@ -92,13 +90,7 @@ def combine(family: Family, constant: Any, loss: Any, n: Any, dispersion: Any, l
 
 
 def log_likelihood(
-    model: Model,
-    x: Any,
-    y: Any,
-    weights: Any = None,
-    offset: Any = None,
-    dispersion: Any = None,
-    trials: Any = None,
+    model: Model, x: Any, y: Any, weights: Any = None, offset: Any = None, dispersion: Any = None, trials: Any = None
 ) -> jax.Array:
     """The log-likelihood of each observation, shaped like y, and 0 where the weight is.
 

@@ -15,9 +15,7 @@ def as_json(table: "pd.DataFrame") -> str:
         return None if isinstance(cell, float) and not math.isfinite(cell) else cell
 
     records = table.reset_index().to_dict("records")
-    return json.dumps(
-        {"models": [{key: value(cell) for key, cell in row.items()} for row in records]}, indent=2
-    )
+    return json.dumps({"models": [{key: value(cell) for key, cell in row.items()} for row in records]}, indent=2)
 
 
 def as_csv(table: "pd.DataFrame") -> str:

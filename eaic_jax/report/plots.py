@@ -91,25 +91,14 @@ def _name_lines(figure: Figure, lines: list[Any], names: Any) -> None:
 
 
 def _threshold_axis(result: Counts | Sweep) -> tuple[np.ndarray, str]:
-    return (
-        (result.r.ravel(), "r = h / sigma of each tensor")
-        if result.h is None
-        else (result.h.ravel(), "threshold h")
-    )
+    return (result.r.ravel(), "r = h / sigma of each tensor") if result.h is None else (result.h.ravel(), "threshold h")
 
 
 def _counts(counts: Counts) -> Figure:
     figure, (curve, bars) = _panels(2, f"Parameters at or below the threshold, of {counts.k:,}", margin=1.5)
     x, name = _threshold_axis(counts)
     _curve(curve, x, 1 - counts.k_eff.ravel() / counts.k, label="this model")
-    _curve(
-        curve,
-        x,
-        counts.gaussian_share.ravel(),
-        label="a Gaussian of the same sigma",
-        color="grey",
-        linestyle="--",
-    )
+    _curve(curve, x, counts.gaussian_share.ravel(), label="a Gaussian of the same sigma", color="grey", linestyle="--")
     _logarithmic(curve, x)
     curve.set(xlabel=name, ylabel="share at or below h")
     curve.yaxis.set_major_formatter(PercentFormatter(1))
@@ -137,9 +126,7 @@ def _score(score: Score) -> Figure:
 
 
 def _sweep(sweep: Sweep) -> Figure:
-    held_out = next(
-        (name for name in ("accuracy", "mse", "loss") if getattr(sweep, f"test_{name}") is not None), None
-    )
+    held_out = next((name for name in ("accuracy", "mse", "loss") if getattr(sweep, f"test_{name}") is not None), None)
     figure, panels = _panels(2 + bool(held_out), f"Threshold sweep, k = {sweep.k:,} and n = {sweep.n:,}")
     x, name = _threshold_axis(sweep)
     _curve(panels[0], x, sweep.k_eff)
@@ -155,15 +142,10 @@ def _sweep(sweep: Sweep) -> Figure:
         _zoom(panels[1], sweep, least, sweep.eaic, sweep.pruned_eaic)
         if held_out:
             _zoom(panels[2], sweep, least, getattr(sweep, f"test_{held_out}"))
-        for pick, row, colour, dashes in (
-            ("safe", sweep.safe, _SAFE, "-"),
-            ("lowest", sweep.lowest, _LOWEST, ":"),
-        ):
+        for pick, row, colour, dashes in (("safe", sweep.safe, _SAFE, "-"), ("lowest", sweep.lowest, _LOWEST, ":")):
             for axes in panels:
                 label = f"{pick}: k_eff = {row.k_eff:,}" if axes is panels[1] else None
-                axes.axvline(
-                    (row.r if row.h is None else row.h) or 0, color=colour, linestyle=dashes, label=label
-                )
+                axes.axvline((row.r if row.h is None else row.h) or 0, color=colour, linestyle=dashes, label=label)
     for axes in panels:
         _logarithmic(axes, x)
         axes.set(xlabel=name)
@@ -183,18 +165,10 @@ def _sweeps(sweeps: Sweeps) -> Figure:
         kept.set(xlabel=name, ylabel="k_eff, the parameters kept")
         for axes, field in zip(panels, fields, strict=True):
             _curve(axes, sweep.k_eff, getattr(sweep, field), color=colour, linewidth=1, markersize=2)
-            axes.set(
-                xlabel="k_eff",
-                ylabel=field.replace("_", " ").replace("eaic", "EAIC").replace("test", "held-out"),
-            )
+            axes.set(xlabel="k_eff", ylabel=field.replace("_", " ").replace("eaic", "EAIC").replace("test", "held-out"))
             if sweep.safe:
                 axes.plot(
-                    sweep.safe.k_eff,
-                    getattr(sweep.safe, field),
-                    "o",
-                    color=colour,
-                    fillstyle="none",
-                    markersize=8,
+                    sweep.safe.k_eff, getattr(sweep.safe, field), "o", color=colour, fillstyle="none", markersize=8
                 )
     _logarithmic(kept, np.concatenate([_threshold_axis(sweep)[0] for sweep in sweeps.values()]))
     for axes in panels:
@@ -206,14 +180,10 @@ def _sweeps(sweeps: Sweeps) -> Figure:
 def _comparison(comparison: Comparison) -> Figure:
     by, table = comparison.by, comparison.to_frame().dropna(subset="rank")
     shown, agreement = table.iloc[:_MOST_NAMES], comparison.agreement.get(by)
-    title = f"Ranked by {by}" + (
-        f": the best {len(shown)} of {len(table)}" if len(shown) < len(table) else ""
-    )
+    title = f"Ranked by {by}" + (f": the best {len(shown)} of {len(table)}" if len(shown) < len(table) else "")
     figure, panels = _panels(1 + bool(agreement), title, height=max(4.2, 1.2 + 0.22 * len(shown)), margin=1.5)
     places = np.arange(len(shown))
-    panels[0].errorbar(
-        shown["difference"], places, xerr=np.nan_to_num(shown["standard_error"]), fmt="o", capsize=2
-    )
+    panels[0].errorbar(shown["difference"], places, xerr=np.nan_to_num(shown["standard_error"]), fmt="o", capsize=2)
     panels[0].set_yticks(places, [_label(name) for name in shown.index], fontsize="small")
     panels[0].invert_yaxis()
     panels[0].set(xlabel=f"{_label(by)} above the best, with one standard error")

@@ -28,14 +28,8 @@ def _from_score(name: str, scored: Score) -> Candidate:
 
 def _add_criterion(candidate: Candidate, name: str, result: Any) -> None:
     terms = np.asarray(result)
-    if (
-        terms.dtype.kind not in "biufV"
-        or terms.ndim > 1
-        or np.isnan(total := float(terms.sum(dtype=np.float64)))
-    ):
-        raise EAICError(
-            f"criterion {name!r} gave {result!r}. It must give a number, or one for each row, and no NaN."
-        )
+    if terms.dtype.kind not in "biufV" or terms.ndim > 1 or np.isnan(total := float(terms.sum(dtype=np.float64))):
+        raise EAICError(f"criterion {name!r} gave {result!r}. It must give a number, or one for each row, and no NaN.")
     candidate.values[name] = total
     if terms.ndim:
         candidate.pointwise[name] = (None, terms.astype(np.float64))
@@ -49,16 +43,13 @@ def _add_held_out(candidate: Candidate, model: Model, test: Data, batch_size: in
     candidate.pointwise["test_loss"] = (test.observations.order, -fit.pointwise(dispersion or 0.0) / fit.n)
 
 
-def _refuse_unlike(first: Candidate, other: Candidate) -> None:
-    assert first.score and other.score
-    difference = first.score.observations.difference(other.score.observations)
-    if not difference and first.score.discrete != other.score.discrete:
-        difference = (
-            f"one has a probability and the other a density ({first.score.family} and {other.score.family})"
-        )
+def _refuse_unlike(names: tuple[str, str], first: Score, other: Score) -> None:
+    difference = first.observations.difference(other.observations)
+    if not difference and first.discrete != other.discrete:
+        difference = f"one has a probability and the other a density ({first.family} and {other.family})"
     if difference:
         raise EAICError(
-            f"{first.name!r} and {other.name!r} can't be compared: {difference}. Criteria compare models of the "
+            f"{names[0]!r} and {names[1]!r} can't be compared: {difference}. Criteria compare models of the "
             "same observations, with the same response, weights and kind of likelihood."
         )
 
@@ -90,9 +81,7 @@ def compare(
     The other arguments are as for `score`.
     """
     if not isinstance(models, Mapping) or not models:
-        raise EAICError(
-            "compare needs a mapping from names to Models or Scores, such as {'small': model, ...}."
-        )
+        raise EAICError("compare needs a mapping from names to Models or Scores, such as {'small': model, ...}.")
     criteria = dict(criteria or {})
     for name, criterion in criteria.items():
         if not callable(criterion) or name in _COLUMNS + CRITERIA or str(name).startswith("test_"):
@@ -109,9 +98,7 @@ def compare(
     def candidate(name: str, entry: Any) -> Candidate:
         if isinstance(entry, Score):
             if r is not None or h is not None:
-                raise EAICError(
-                    "a Score keeps the threshold that it was made with. Give r= or h= to score instead."
-                )
+                raise EAICError("a Score keeps the threshold that it was made with. Give r= or h= to score instead.")
             return _from_score(name, entry)
         if getattr(entry, "diverged", False):
             return Candidate(name, None, "diverged", {}, {})
@@ -128,7 +115,8 @@ def compare(
         for name, entry in models.items():
             with concerning(f"Model {name!r}"):
                 candidates.append(candidate(name, entry))
-            if candidates[-1].score:
-                _refuse_unlike(next(c for c in candidates if c.score), candidates[-1])
+            if latest := candidates[-1].score:
+                first, first_score = next((c.name, c.score) for c in candidates if c.score)
+                _refuse_unlike((first, name), first_score, latest)
             advance(1)
     return rank(candidates, by, [*CRITERIA, *criteria])

@@ -47,9 +47,7 @@ class Points:
     rule: Rule
     """With a column of thresholds for each point."""
 
-    def _row(
-        self, r: float, h: float | None, k_eff: int, pruned: float | None, rule: Rule, **more: Any
-    ) -> Row:
+    def _row(self, r: float, h: float | None, k_eff: int, pruned: float | None, rule: Rule, **more: Any) -> Row:
         pruned_eaic = None if pruned is None else akaike(k_eff, pruned)
         eaic = akaike(k_eff, self.log_likelihood)
         return Row(None if math.isnan(r) else r, h, k_eff, eaic, pruned, pruned_eaic, rule, **more)
@@ -57,9 +55,7 @@ class Points:
     def row(self, point: int, pruned_log_likelihood: float | None, **held_out: float) -> Row:
         h = None if self.h is None else float(self.h[point])
         rule = self.rule._replace(thresholds=self.rule.thresholds[:, point].copy())
-        return self._row(
-            float(self.r[point]), h, int(self.k_eff[point]), pruned_log_likelihood, rule, **held_out
-        )
+        return self._row(float(self.r[point]), h, int(self.k_eff[point]), pruned_log_likelihood, rule, **held_out)
 
     def unpruned_row(self, **held_out: float) -> Row:
         rule = self.rule._replace(thresholds=np.zeros(len(self.rule.positions)), importance=None)
@@ -75,9 +71,7 @@ class Curve:
         self.tolerance = non_negative("tolerance", options.tolerance)
         grid = make_grid(options.r, options.h, options.sigma)
         if grid.values.ndim > 1:
-            raise EAICError(
-                f"A sweep's grid has one axis, but this one has shape {grid.values.shape}. Flatten it."
-            )
+            raise EAICError(f"A sweep's grid has one axis, but this one has shape {grid.values.shape}. Flatten it.")
         grid = dataclasses.replace(grid, values=grid.values.reshape(-1))
         tensors = named_tensors(model, options.include, options.exclude)
         self._own, nonzero = options.importance is None, None
@@ -103,9 +97,7 @@ class Curve:
         log_likelihood = float(self.fit.log_likelihood(self.fit.loss))
         h, k_eff = None if counts.h is None else counts.h[:-1], counts.k_eff[:-1] + dispersions
         self.points = Points(counts.r[:-1], h, k_eff, log_likelihood, nonzero + dispersions, rule)
-        self.mask_k_eff, self._first_points, self.mask_of = np.unique(
-            k_eff, return_index=True, return_inverse=True
-        )
+        self.mask_k_eff, self._first_points, self.mask_of = np.unique(k_eff, return_index=True, return_inverse=True)
         self.removes_nothing = self.mask_k_eff - dispersions == (nonzero if self._own else counts.k)
 
     @functools.cached_property

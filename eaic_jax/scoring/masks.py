@@ -18,9 +18,7 @@ def keeps(leaves: Sequence[Any], measures: Measures, limits: jax.Array) -> dict[
     masks = {}
     for column, position in enumerate(sorted(measures)):
         measure = leaves[position] if measures[position] is None else measures[position]
-        masks[position] = (measure if measure.dtype == jnp.int32 else magnitude_bits(measure)) > limits[
-            column
-        ]
+        masks[position] = (measure if measure.dtype == jnp.int32 else magnitude_bits(measure)) > limits[column]
     return masks
 
 
@@ -31,9 +29,7 @@ def masked(params: Any, measures: Measures, limits: jax.Array) -> Any:
     return structure.unflatten(leaves)
 
 
-def make_variants(
-    positions: Sequence[int], arrays: Sequence[Any], own: bool, thresholds: np.ndarray
-) -> Variants:
+def make_variants(positions: Sequence[int], arrays: Sequence[Any], own: bool, thresholds: np.ndarray) -> Variants:
     """A variant for each column of `thresholds`, which has a row for each array.
 
     The arrays are the leaves at those positions if `own`, and otherwise their importances.

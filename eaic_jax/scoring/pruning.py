@@ -107,9 +107,7 @@ def prune(
     model = as_model(model)
     if isinstance(row, Row):
         if sigma != "global" or any(option is not None for option in (r, h, include, exclude)):
-            raise EAICError(
-                "A row carries its own rule. Give prune either a row, or r= or h= with their options."
-            )
+            raise EAICError("A row carries its own rule. Give prune either a row, or r= or h= with their options.")
         return _by_row(model, row)
     if row is not None or (r is None and h is None):
         raise EAICError(
@@ -117,6 +115,4 @@ def prune(
         )
     tensors = named_tensors(model, include, exclude)
     counts = count_tensors(tensors, make_grid(r, h, sigma).single("prune"))
-    return _pruned(
-        model, Rule(tensors.positions, [array.shape for array in tensors.arrays], counts.tensor_h, None)
-    )[0]
+    return _pruned(model, Rule(tensors.positions, [array.shape for array in tensors.arrays], counts.tensor_h, None))[0]

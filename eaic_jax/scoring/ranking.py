@@ -43,9 +43,7 @@ def _ranked(candidates: Sequence[Candidate], by: str) -> list[tuple[int, Candida
         ranks.append(ranks[-1] if tied else place)
         anchor = anchor if tied else candidate.values[by]
     sizes = ("k_eff", "k") if by == "eaic" else ("k", "k_eff")
-    return sorted(
-        zip(ranks, rising, strict=True), key=lambda e: (e[0], *(getattr(e[1].score, s) for s in sizes))
-    )
+    return sorted(zip(ranks, rising, strict=True), key=lambda e: (e[0], *(getattr(e[1].score, s) for s in sizes)))
 
 
 def _standard_error(candidate: Candidate, best: Candidate, by: str) -> float | None:
@@ -63,9 +61,7 @@ def _agreement(candidates: Sequence[Candidate], by: str) -> Agreement | None:
     if len(ranked) < 2:
         return None
     held_out = np.array([c.values["test_loss"] for _, c in ranked])
-    return Agreement(
-        *kendall(np.array([rank for rank, _ in ranked]), held_out), float(held_out[0] - held_out.min())
-    )
+    return Agreement(*kendall(np.array([rank for rank, _ in ranked]), held_out), float(held_out[0] - held_out.min()))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -76,11 +72,19 @@ class Comparison(Result):
     best: str
     tied: tuple[str, ...]
     """Those that share the first rank, `best` included."""
-    scores: Mapping[str, Score]
-    agreement: Mapping[str, Agreement]
-    """With `test=`: each criterion's rank correlation with held-out loss."""
     notes: tuple[str, ...]
+    _scores: dict[str, Score]
+    _agreement: dict[str, Agreement]
     _columns: dict[str, list[Any]]
+
+    @property
+    def scores(self) -> Mapping[str, Score]:
+        return MappingProxyType(self._scores)
+
+    @property
+    def agreement(self) -> Mapping[str, Agreement]:
+        """With `test=`: each criterion's rank correlation with held-out loss."""
+        return MappingProxyType(self._agreement)
 
     def to_frame(self) -> "pd.DataFrame":
         """Indexed by name. Missing values are NaN."""
@@ -93,14 +97,10 @@ class Comparison(Result):
     def _tables(self) -> list[Table]:
         hidden = {"n", "aicc", "bic"} - {self.by}
         shown = {name: values for name, values in self._columns.items() if name not in hidden}
-        tables = [
-            Table(f"Ranked by {self.by}, lower is better. Best of these: {self.best}", shown, self.notes)
-        ]
+        tables = [Table(f"Ranked by {self.by}, lower is better. Best of these: {self.best}", shown, self.notes)]
         if self.agreement:
             columns = dict(zip(Agreement._fields, zip(*self.agreement.values(), strict=True), strict=True))
-            title = (
-                "Agreement with held-out loss: Kendall's tau, its 95% interval, and the pick's excess loss"
-            )
+            title = "Agreement with held-out loss: Kendall's tau, its 95% interval, and the pick's excess loss"
             tables.append(Table(title, {"criterion": list(self.agreement)} | columns))
         return tables
 
@@ -117,9 +117,7 @@ def _notes(by: str, ranked: list[tuple[int, Candidate]], columns: dict[str, list
         elif error is not None and gap < 2 * error:
             notes.append(f"{pair} are under two standard errors apart.")
     if by in best.pointwise and None in columns["standard_error"][1 : len(ranked)]:
-        notes.append(
-            "Models scored on the same rows in another order can't be paired, so have no standard error."
-        )
+        notes.append("Models scored on the same rows in another order can't be paired, so have no standard error.")
     if by in CRITERIA and any(c.score and c.score.k_eff > c.score.n for _, c in ranked):
         notes.append("Some models have k_eff above n. There these criteria say little about held-out loss.")
     if len(ranked) < len(columns["name"]):
@@ -135,10 +133,7 @@ def rank(candidates: Sequence[Candidate], by: str, criteria: Sequence[str]) -> C
     best = ranked[0][1]
     listed = [c for _, c in ranked] + [c for c in candidates if c.value(by) is None]
     unranked = [None] * (len(listed) - len(ranked))
-    columns: dict[str, list[Any]] = {
-        "name": [c.name for c in listed],
-        "rank": [r for r, _ in ranked] + unranked,
-    }
+    columns: dict[str, list[Any]] = {"name": [c.name for c in listed], "rank": [r for r, _ in ranked] + unranked}
     for field in ("n", "k", "k_eff", "h", "log_likelihood"):
         columns[field] = [getattr(c.score, field, None) for c in listed]
     columns |= {name: [c.values.get(name) for c in listed] for name in criteria}
@@ -152,8 +147,8 @@ def rank(candidates: Sequence[Candidate], by: str, criteria: Sequence[str]) -> C
         by=by,
         best=best.name,
         tied=tuple(c.name for r, c in ranked if r == 1),
-        scores=MappingProxyType({c.name: c.score for c in listed if c.score}),
-        agreement=MappingProxyType(agreement),
+        _scores={c.name: c.score for c in listed if c.score},
+        _agreement=agreement,
         notes=tuple(_notes(by, ranked, columns)),
         _columns=columns,
     )

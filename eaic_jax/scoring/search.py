@@ -14,7 +14,7 @@ from eaic_jax.core.errors import one_of
 from eaic_jax.core.model import Model
 from eaic_jax.core.progress import progress
 from eaic_jax.core.score import TIE, akaike
-from eaic_jax.likelihood.evaluation import Evaluator
+from eaic_jax.likelihood.evaluation import MOST_VARIANTS_PER_CALL, Evaluator
 from eaic_jax.scoring.curve import Curve, Options
 from eaic_jax.scoring.pruning import Row
 from eaic_jax.scoring.thresholding import Importance
@@ -22,6 +22,7 @@ from eaic_jax.tensors.selection import Patterns
 
 _ROUNDING = 1e-4  # A row's loss may round differently in another batch.
 _SCREEN_SHARE = 8
+_CHEAP = 2**23  # Parameters x observations.
 
 
 class _Search:
@@ -38,28 +39,32 @@ class _Search:
         if batch is None or not self.curve.model.family.bounded:
             return None
         size, _ = evaluator.chunks.plan(batch)
-        if len(order) < 4 * size:
+        if len(order) < 3 * size:
             return None
         rows = self.curve.fit.rows[order[: max(len(order) // share // size, 1) * size]]
         sample = Evaluator(evaluator.model, Data(*batch.take(rows)), size)
         sample.keep_chunks()
         return sample
 
-    def evaluate(self, mask: int, floor: float) -> None:
-        """Find a mask's log-likelihood, unless it turns out to be under the floor.
+    def in_turns(self, masks: np.ndarray) -> list[np.ndarray]:
+        """One mask at a time, unless the model is so cheap that a call costs more than the masks in it."""
+        cheap = self.curve.k * self.curve.fit.n < _CHEAP and self.curve.evaluator.data.in_memory
+        size = MOST_VARIANTS_PER_CALL if cheap else 1
+        return [masks[start : start + size] for start in range(0, len(masks), size)]
+
+    def evaluate(self, masks: np.ndarray, floors: np.ndarray | float) -> None:
+        """Find the masks' log-likelihoods, but for those that turn out to be under their floors.
 
         The rows that the unpruned model finds hardest hold most of any mask's loss, so they go first.
         """
         curve = self.curve
-        if curve.removes_nothing[mask]:
-            return
-        ceiling = curve.fit.loss_at(floor) * (1 + _ROUNDING) + TIE if curve.model.family.bounded else math.inf
-        loss = 0.0
+        ceilings = curve.fit.loss_at(floors) * (1 + _ROUNDING) + TIE if curve.model.family.bounded else math.inf
+        ceilings = np.broadcast_to(ceilings, masks.shape)
+        losses, alive = np.zeros(len(masks)), ~curve.removes_nothing[masks]
         for evaluator in filter(None, (self._screen, curve.evaluator)):
-            loss = evaluator.losses(curve.variants([mask]), ceiling)[0][0]
-            if loss > ceiling:
-                return
-        self.log_likelihoods[mask] = curve.fit.log_likelihood(loss)
+            losses[alive] = evaluator.losses(curve.variants(masks[alive]), ceilings[alive])[0]
+            alive &= losses <= ceilings
+        self.log_likelihoods[masks[alive]] = curve.fit.log_likelihood(losses[alive])
 
     def by_promise(self) -> np.ndarray:
         """The masks in order of their pruned EAIC, as estimated from a few rows. Any order gives the same answer."""
@@ -91,26 +96,21 @@ def find_threshold(
     The other arguments are as for `sweep`.
     """
     one_of("pick", pick, ("safe", "lowest"))
-    curve = Curve(
-        model, data, Options(r, h, sigma, include, exclude, importance, tolerance, batch_size), True
-    )
+    curve = Curve(model, data, Options(r, h, sigma, include, exclude, importance, tolerance, batch_size), True)
     search = _Search(curve)
     found, k_eff = search.log_likelihoods, curve.mask_k_eff
     with progress("Searching", None) as advance:
         if pick == "safe":
-            for mask in range(len(k_eff)):  # From the largest threshold down: the curve isn't monotone.
-                search.evaluate(mask, curve.safe_floor)
+            # From the largest threshold down, since the curve isn't monotone.
+            for masks in search.in_turns(np.arange(len(k_eff))):
+                search.evaluate(masks, curve.safe_floor)
                 advance(1)
-                if found[mask] >= curve.safe_floor:
+                if found[masks].max() >= curve.safe_floor:
                     break
             point = curve.safe_point(found[curve.mask_of])
         else:
-            for mask in search.by_promise():
-                search.evaluate(mask, k_eff[mask] - (akaike(k_eff, found).min() + TIE) / 2)
+            for masks in search.in_turns(search.by_promise()):
+                search.evaluate(masks, k_eff[masks] - (akaike(k_eff, found).min() + TIE) / 2)
                 advance(1)
             point = curve.lowest_point(found[curve.mask_of])
-    return (
-        curve.points.unpruned_row()
-        if point is None
-        else curve.points.row(point, float(found[curve.mask_of[point]]))
-    )
+    return curve.points.unpruned_row() if point is None else curve.points.row(point, float(found[curve.mask_of[point]]))

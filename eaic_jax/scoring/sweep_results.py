@@ -77,9 +77,7 @@ class Sweep(Result):
     def __getitem__(self, point: int) -> Row:
         point = range(len(self))[point]
         pruned = None if self.pruned_log_likelihood is None else float(self.pruned_log_likelihood[point])
-        return self._points.row(
-            point, pruned, **{name: float(v[point]) for name, v in self._held_out.items()}
-        )
+        return self._points.row(point, pruned, **{name: float(v[point]) for name, v in self._held_out.items()})
 
     @property
     def safe(self) -> Row | None:
@@ -107,18 +105,13 @@ class Sweep(Result):
     def notes(self) -> tuple[str, ...]:
         notes = [ZERO_RESIDUAL_NOTE] * self.zero_residual
         if self._lowest is None:
-            return (
-                *notes,
-                "With the likelihood fixed, EAIC can only fall as h grows: it has no best threshold.",
-            )
+            return (*notes, "With the likelihood fixed, EAIC can only fall as h grows: it has no best threshold.")
         if self._safe is None:
             notes.append("No threshold on this grid is within the tolerance, so safe prunes nothing.")
         elif self._values[self._safe] == self._values.max() and not self._empty[self._safe]:
             notes.append("safe is the grid's largest threshold, so a larger one may be safe too.")
         if self.lowest_is_empty:
-            notes.append(
-                "lowest is the empty model: the charge for parameters swamps the likelihood. Don't use it."
-            )
+            notes.append("lowest is the empty model: the charge for parameters swamps the likelihood. Don't use it.")
         if self.lowest_at_edge:
             notes.append("lowest lies at the edge of the grid, so the curve has no minimum inside it.")
         return tuple(notes)
@@ -128,9 +121,7 @@ class Sweep(Result):
         columns = {name: getattr(self, name) for name in names} | self._held_out
         if self._lowest is not None:
             picks = (("safe", self._safe), ("lowest", self._lowest))
-            columns["pick"] = [
-                ", ".join(name for name, at in picks if at == point) for point in range(len(self))
-            ]
+            columns["pick"] = [", ".join(name for name, at in picks if at == point) for point in range(len(self))]
         return columns
 
     def to_frame(self) -> "pd.DataFrame":
@@ -139,17 +130,12 @@ class Sweep(Result):
     def _describe(self, row: Row) -> str:
         threshold = f"r = {row.r:.4g}" if row.h is None else f"h = {row.h:.4g}"
         change = (row.pruned_log_likelihood or 0.0) - self.log_likelihood
-        return (
-            f"{threshold} keeps {row.k_eff:,} of {self.k:,} parameters and changes log L by {change:+,.2f}."
-        )
+        return f"{threshold} keeps {row.k_eff:,} of {self.k:,} parameters and changes log L by {change:+,.2f}."
 
     def _tables(self) -> list[Table]:
         picks = []
         if self.safe and self.lowest:
-            picks = [
-                f"safe (recommended): {self._describe(self.safe)}",
-                f"lowest: {self._describe(self.lowest)}",
-            ]
+            picks = [f"safe (recommended): {self._describe(self.safe)}", f"lowest: {self._describe(self.lowest)}"]
         title = f"Sweep: n = {self.n:,}, k = {self.k:,}, sigma = {self.sigma:.4g}, log L = {self.log_likelihood:,.2f}"
         return [Table(title, self._columns(), [*picks, *self.notes])]
 
@@ -166,9 +152,7 @@ class Sweeps(ResultMapping[Sweep]):
         """A row for each model and threshold, indexed by the model's name."""
         import pandas as pd
 
-        return pd.concat({name: sweep.to_frame() for name, sweep in self.items()}, names=["name"]).droplevel(
-            1
-        )
+        return pd.concat({name: sweep.to_frame() for name, sweep in self.items()}, names=["name"]).droplevel(1)
 
     def _tables(self) -> list[Table]:
         sweeps = list(self.values())

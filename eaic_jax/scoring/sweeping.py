@@ -87,16 +87,12 @@ def sweep(  # pyright: ignore[reportInconsistentOverload]
     if test is not None:
         test = as_data(test, "test")
         if not prune:
-            raise EAICError(
-                "test= scores the pruned models, so it needs prune=True. For the whole model, use compare."
-            )
+            raise EAICError("test= scores the pruned models, so it needs prune=True. For the whole model, use compare.")
     if not isinstance(models, Mapping):
         return _sweep(models, data, options, prune, test)
     diverged = tuple(name for name, model in models.items() if getattr(model, "diverged", False))
     if len(diverged) == len(models):
-        raise EAICError(
-            "There is no model to sweep: " + ("every one diverged." if models else "the mapping is empty.")
-        )
+        raise EAICError("There is no model to sweep: " + ("every one diverged." if models else "the mapping is empty."))
     sweeps = {}
     with progress("Sweeping", len(models) - len(diverged)) as advance:
         for name, model in models.items():

@@ -26,21 +26,15 @@ def signed_importance(importance: Importance, model: Model, data: Data, tensors:
     The signs only affect sigma. With them, an importance of `abs(theta)` gives the ordinary sweep for any r.
     """
     if not callable(importance):
-        raise EAICError(
-            f"importance must be a function of (model, data), but is a {type(importance).__name__}."
-        )
+        raise EAICError(f"importance must be a function of (model, data), but is a {type(importance).__name__}.")
     leaves, structure = jax.tree.flatten(importance(model, data))
     if structure != tensors.structure:
         raise EAICError("importance must return a pytree like model.params. Build it with jax.tree.map.")
     signed = []
     for name, position, theta in zip(tensors.names, tensors.positions, tensors.arrays, strict=True):
-        value = (
-            leaves[position] if is_parameter(leaves[position]) else np.asarray(leaves[position], np.float64)
-        )
+        value = leaves[position] if is_parameter(leaves[position]) else np.asarray(leaves[position], np.float64)
         if np.shape(value) != theta.shape:
-            raise EAICError(
-                f"The importance of {name!r} has shape {np.shape(value)}, but needs {theta.shape}."
-            )
+            raise EAICError(f"The importance of {name!r} has shape {np.shape(value)}, but needs {theta.shape}.")
         xp: Any = jnp if isinstance(value, jax.Array) else np
         if xp.any(value < 0):
             raise EAICError(f"The importance of {name!r} is negative in places. Return its absolute value.")

@@ -38,13 +38,11 @@ def is_parameter(leaf: Any) -> bool:
 
 
 def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def is_linen_variables(tree: Any) -> bool:
-    return (
-        isinstance(tree, Mapping) and "params" in tree and all(isinstance(v, Mapping) for v in tree.values())
-    )
+    return isinstance(tree, Mapping) and "params" in tree and all(isinstance(v, Mapping) for v in tree.values())
 
 
 def _split(source: Any) -> tuple[Any, Any]:
@@ -69,9 +67,7 @@ def _refuse_unreadable(name: str, leaf: Any) -> None:
     if isinstance(leaf, jax.Array | np.ndarray | np.generic | complex):
         dtype = getattr(leaf, "dtype", np.dtype(complex))
         if jnp.issubdtype(dtype, jnp.inexact) or getattr(dtype, "kind", None) in ("O", "V"):
-            raise EAICError(
-                f"{name!r} holds {dtype} values. Parameters must be real floats of 64 bits or fewer."
-            )
+            raise EAICError(f"{name!r} holds {dtype} values. Parameters must be real floats of 64 bits or fewer.")
     elif hasattr(leaf, "shape"):
         raise EAICError(f"{name!r} is a {type(leaf).__name__}. Convert it to a NumPy or JAX array.")
 

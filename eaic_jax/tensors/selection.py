@@ -12,9 +12,7 @@ Patterns = str | Sequence[str] | None
 def as_patterns(option: str, patterns: Patterns) -> tuple[str, ...] | None:
     if patterns is None:
         return None
-    listed = (
-        tuple(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else (patterns,)
-    )
+    listed = tuple(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else (patterns,)
     if not all(isinstance(pattern, str) for pattern in listed):
         raise EAICError(f"{option} must be a glob pattern or a list of them, but is {patterns!r}.")
     return tuple(map(str, listed))
