@@ -54,6 +54,20 @@ def test_device_kernels_across_windows(counter, monkeypatch, points):
     np.testing.assert_array_equal(counts.tensor_k_eff, [oracles.k_eff(leaf, counts.h) for leaf in tree])
 
 
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs an accelerator with 12 GB free")
+@pytest.mark.parametrize("shape", [(2**31 + 2**20,), (2**11 + 1, 2**20)])
+def test_one_tensor_past_two_to_the_31_on_an_accelerator(shape):
+    values = np.random.default_rng(0).standard_normal(2**20).astype(jnp.bfloat16)
+    tensor = jax.jit(lambda row: jnp.broadcast_to(row, (2**11 + 1, 2**20)).reshape(shape))(values)
+    stats = tensor.block_until_ready().device.memory_stats
+    before = stats()["peak_bytes_in_use"]
+    for h in ([0, 1], np.linspace(0, 3, 256)):
+        counts = eaic.count(tensor, h=h)
+        np.testing.assert_array_equal(counts.k_eff, (2**11 + 1) * oracles.k_eff(values, h))
+    assert counts.sigma == pytest.approx(values.astype(float).std() * (1 - 1 / counts.k) ** -0.5, rel=1e-12)
+    assert stats()["peak_bytes_in_use"] - before < 2**28
+
+
 SHARDED = """
 import jax, numpy as np, eaic_jax as eaic
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P

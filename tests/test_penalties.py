@@ -83,10 +83,13 @@ def test_group_lasso_removes_whole_units(optimizer, batch_size, tolerance):
     np.testing.assert_allclose(found, exact, atol=tolerance)
 
 
-def test_a_line_search_sees_the_penalty():
-    exact = linear_model.Ridge(alpha=0.3 * 400).fit(X.astype(float), Y.astype(float))
-    params = own_loop(eaic.L2(0.3).wrap(optax.lbfgs()), {"w": jnp.zeros(8), "b": jnp.zeros(())}, steps=40)
-    np.testing.assert_allclose(params["w"], exact.coef_, atol=1e-3)
+@pytest.mark.parametrize("ratio", [1, 0.5, 0.01])
+def test_a_line_search_reaches_the_solution_from_any_start(ratio):
+    exact = linear_model.ElasticNet(alpha=0.2, l1_ratio=ratio, tol=1e-12).fit(X.astype(float), Y.astype(float))
+    optimizer = eaic.ElasticNet(0.2, ratio).wrap(optax.lbfgs())
+    starts = jnp.asarray(np.random.default_rng(0).normal(0, 0.1, (16, 8)), jnp.float32)
+    found = jax.lax.map(lambda w: own_loop(optimizer, {"w": w, "b": jnp.zeros(())}, steps=300)["w"], starts)
+    np.testing.assert_allclose(found, np.tile(exact.coef_, (16, 1)), atol=2e-3)
 
 
 def test_strength_zero_changes_nothing_and_strengths_can_be_traced():

@@ -231,7 +231,7 @@ def test_find_threshold_gives_the_sweeps_own_row(seed, family, loader, tolerance
 @pytest.mark.parametrize("pick", ["safe", "lowest"])
 def test_find_threshold_skips_most_of_the_work(monkeypatch, pick):
     layers, x, _ = nets.teacher(2**14, widths=(6, 64, 4))
-    layers[-1] = tuple(20 * array for array in layers[-1])  # The bound is tight when the loss is small.
+    layers = jax.tree.map(lambda array: 5 * array, layers)  # The bound is tight when the loss is small.
     y = oracles.mlp(layers, x).argmax(axis=1)
     model, data, done = MODEL.replace(params=layers), eaic.Data(x, y), []
     original = kernels.edited_outputs

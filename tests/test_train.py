@@ -209,8 +209,8 @@ def test_groups_are_sized_to_the_memory():
     batch = DATA.in_memory.take(slice(128))
     compiled = steps.step.lower(recipe, steps.start(recipe, False, entry.member()), batch, 1.0).compile()
     needs = compiled.memory_analysis().temp_size_in_bytes + compiled.memory_analysis().argument_size_in_bytes
-    assert 10**8 / needs / 50 < groups.most_that_fit(recipe, entry.member(), batch, 10**8) <= 10**8 / needs
-    assert groups.most_that_fit(recipe, entry.member(), batch, 1) == 1
+    assert 10**8 / needs / 4 < groups.most_that_fit(recipe, entry.member(), batch, 10**8, 10**6) <= 10**8 / needs
+    assert groups.most_that_fit(recipe, entry.member(), batch, 1, 9) == 1
     assert [len(group) for group in groups.split_evenly(range(10), 4)] == [4, 4, 2]
 
 

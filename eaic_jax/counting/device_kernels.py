@@ -20,11 +20,14 @@ from eaic_jax.counting.pieces import windows
 WINDOW = 2**28
 """Values per reduction, which keeps every index and count within int32."""
 _ROW = 2**13
+_SMALL = 2**15
 _HISTOGRAM_CELLS = 2**20
 _RUN_BITS = 7
 
 
 def _each_window(arrays: Sequence[jax.Array], kernel: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    if arrays[0].size <= _SMALL:  # One launch for them all.
+        return jax.vmap(kernel)(jnp.stack([array.reshape(-1) for array in arrays]))[:, None]
     cuts = list(windows(arrays[0].shape, WINDOW))
     results = jnp.stack([kernel(array[cut].reshape(-1)) for array in arrays for cut in cuts])
     return results.reshape(len(arrays), len(cuts), -1)

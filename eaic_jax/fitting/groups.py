@@ -16,6 +16,7 @@ from eaic_jax.likelihood.chunks import running_users_code
 from eaic_jax.tensors.named import is_key
 
 _USABLE_SHARE = 0.8
+_MARGIN = 1.5  # A stack in a loop needs more for each member than one step of one member does.
 _ASSUMED_MEMORY = 2**32
 
 
@@ -62,13 +63,16 @@ def free_memory(device: Any) -> int:
     return int(_USABLE_SHARE * (stats.get("bytes_limit", _ASSUMED_MEMORY) - stats.get("bytes_in_use", 0)))
 
 
-def most_that_fit(recipe: Recipe, member: Member, batch: Batch, memory: int) -> int:
-    """A cautious number of members to stack: as if a step freed nothing that it computed."""
+def most_that_fit(recipe: Recipe, member: Member, batch: Batch, memory: int, wanted: int) -> int:
+    """How many members to stack. The compiler is asked only if they wouldn't fit were nothing ever freed."""
     with running_users_code("A training step"):
-        started = steps.start.eval_shape(recipe, False, member)
-        jaxpr = steps.step.trace(recipe, started, batch, 1.0).jaxpr
-    values = (*jaxpr.in_avals, *intermediates(jaxpr))
-    return max(memory // sum(math.prod(value.shape) * value.dtype.itemsize for value in values), 1)
+        traced = steps.step.trace(recipe, steps.start.eval_shape(recipe, False, member), batch, 1.0)
+        values = (*traced.jaxpr.in_avals, *intermediates(traced.jaxpr))
+        each = sum(math.prod(value.shape) * value.dtype.itemsize for value in values)
+        if each * wanted > memory and (needs := traced.lower().compile().memory_analysis()):
+            planned = needs.argument_size_in_bytes + needs.output_size_in_bytes + needs.temp_size_in_bytes
+            each = min(each, _MARGIN * planned)
+    return min(max(int(memory / each), 1), wanted)
 
 
 def split_evenly(names: Sequence[str], most: int) -> list[Sequence[str]]:

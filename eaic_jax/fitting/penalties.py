@@ -123,7 +123,8 @@ class _Penalty:
                     gradient += sparsity.subgradient(thetas[i], trends[i], sparse, axes)
                 gradients[i] = gradient.astype(gradients[i].dtype)
             penalized = structure.unflatten(gradients)
-            moves, inner_state = inner.update(penalized, state.inner, params, **self._shifted(extra, params, penalized))
+            extra = self._shifted(extra, params, updates, penalized)
+            moves, inner_state = inner.update(penalized, state.inner, params, **extra)
             moves, structure = jax.tree.flatten(moves)
             if sparse is not None:
                 for i, _, axes in covered:
@@ -132,16 +133,21 @@ class _Penalty:
 
         return optax.GradientTransformationExtraArgs(init, update)
 
-    def _shifted(self, extra: dict[str, Any], params: Any, gradients: Any) -> dict[str, Any]:
+    def _shifted(self, extra: dict[str, Any], params: Any, plain: Any, penalized: Any) -> dict[str, Any]:
         """What line searches and plateau schedules are told must include the penalty too."""
-        shifted = dict(extra)
+
+        def objective(trial: Any) -> jax.Array:
+            # A search would stall at a kink, so it sees the sparse part's tangent, which matches its gradient.
+            moves, slopes = (jax.tree.leaves(optax.tree.sub(*pair)) for pair in ((trial, params), (penalized, plain)))
+            smooth = self._parts()[1]
+            curvature = 0 if smooth is None else smooth / 2
+            change = sum(((slopes[i] + curvature * moves[i]) * moves[i]).sum() for i, _, _ in self._covered(params))
+            return extra["value_fn"](trial) + self.value(params) + change
+
+        shifted = {"grad": penalized, "value_fn": objective}
         if "value" in extra:
             shifted["value"] = extra["value"] + self.value(params)
-        if "grad" in extra:
-            shifted["grad"] = gradients
-        if "value_fn" in extra:
-            shifted["value_fn"] = lambda params: extra["value_fn"](params) + self.value(params)
-        return shifted
+        return {name: shifted.get(name, given) for name, given in extra.items()}
 
 
 class L1(_Penalty):

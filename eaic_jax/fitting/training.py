@@ -50,7 +50,7 @@ class _Trainer:
             for (recipe, _), names in alike.items():
                 most = group_size or (1 if self.threaded or self.spread or len(names) == 1 else None)
                 most = most or most_that_fit(
-                    recipe, self.entries[names[0]].member(), example(), free_memory(self.device)
+                    recipe, self.entries[names[0]].member(), example(), free_memory(self.device), len(names)
                 )
                 plans += [(recipe, some) for some in split_evenly(names, most)]
         groups = (
