@@ -132,6 +132,37 @@ def test_batch_statistics_are_refused_unless_the_batch_is_all_the_data():
     assert score.log_likelihood == pytest.approx(oracles.gaussian(X[:, 0] - X[:, 0].mean(), X[:, 1]))
 
 
+SCALE = {"by": 1.0}
+
+
+def test_a_model_made_after_a_setting_changed_is_compiled_anew(monkeypatch):
+    class Scaler:
+        def __call__(self, p, x):
+            return p * x * self.by
+
+    scaler, data = Scaler(), eaic.Data(X[:, 0], X[:, 1])
+    functions = [lambda p, x: p * x * SCALE["by"], lambda p, x: p * x * by, scaler]
+    for by in (1.0, 2.0):
+        monkeypatch.setitem(SCALE, "by", by)
+        scaler.by = by
+        for function in functions:
+            score = eaic.score(eaic.from_function(function, jnp.ones(()), "gaussian"), data)
+            assert score.log_likelihood == pytest.approx(oracles.gaussian(by * X[:, 0], X[:, 1]))
+
+
+def test_a_linen_module_may_sow_and_a_family_may_be_replaced_by_name():
+    class Sowing(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            self.sow("extra", "mean", x.mean())
+            return linen.Dense(1)(x)
+
+    model = eaic.from_linen(Sowing(), Sowing().init(jax.random.key(0), X), "gaussian").replace(family="poisson")
+    (trained,) = eaic.train(model, DATA, epochs=3).values()
+    assert eaic.score(trained, DATA).family == "poisson"
+    assert eaic.score(trained, DATA).aic < eaic.score(model, DATA).aic
+
+
 def test_models_of_one_architecture_share_programs(compilations):
     first, second = (eaic.from_nnx(nets.Regularized(nnx.Rngs(seed)), "categorical") for seed in (0, 1))
     eaic.sweep(first, DATA, [0.1, 0.5])

@@ -133,6 +133,23 @@ def test_unlike_observations_are_refused_by_name(family, data, message):
         eaic.compare({"a": first, "b": eaic.score(model(1, 1, 1, family=family), data)})
 
 
+def test_a_shuffle_among_equal_labels_does_not_pair():
+    rng, models = (
+        np.random.default_rng(0),
+        {"a": model(1, 1, 1, family="binomial"), "b": model(1, 1, 0, family="binomial")},
+    )
+
+    def by_class():
+        return [(X[rows], COUNTS[rows]) for rows in (rng.permutation(np.flatnonzero(c == COUNTS)) for c in (0, 1))]
+
+    assert np.isnan(eaic.compare(models, eaic.Data.from_batches(by_class)).to_frame()["standard_error"].iloc[1])
+    scores = {
+        name: eaic.score(m, eaic.Data(*map(np.concatenate, zip(*by_class(), strict=True))))
+        for name, m in models.items()
+    }
+    assert np.isnan(eaic.compare(scores).to_frame()["standard_error"].iloc[1])
+
+
 def test_the_same_rows_in_another_order_compare_but_do_not_pair():
     other_features = eaic.Data(2 * X, Y.astype(float), weights=np.ones(200))
     scores = {"a": eaic.score(MODELS["true"], DATA), "b": eaic.score(MODELS["short"], eaic.Data(X[::-1], Y[::-1]))}

@@ -29,6 +29,8 @@ def test_any_form_of_the_same_data_gives_one_likelihood():
     cuts = list(itertools.pairwise([0, 1, 1, 18, 50]))
     forms = [
         eaic.Data(X.tolist(), Y.tolist()),
+        eaic.Data(list(X), list(Y)),
+        eaic.Data(pd.DataFrame(X).astype({0: object}), Y),
         eaic.Data(pd.DataFrame(X), pd.Series(Y)),
         eaic.Data(jnp.asarray(X), jnp.asarray(Y), weights=np.ones(50, bool)),
         eaic.Data(X.astype(">f8"), Y.astype(">f4")),
@@ -57,6 +59,7 @@ def test_changing_y_afterwards_changes_nothing():
         (({"a": X, "b": X[:3]}, Y), r"x\['b'\] has shape \(3, 6\)"),
         ((None, Y), "x is empty"),
         ((X, 1.0), "single number"),
+        ((X, np.ma.masked_less(Y, 0)), "masked values"),
         ((X, ["cat"] * 50), "Encode text"),
         ((X[:2], [[1], [1, 2]]), "rectangular"),
         ((X, np.where(np.arange(50) == 7, np.nan, Y)), r"y\[7\] is nan"),
@@ -89,6 +92,8 @@ def test_a_one_shot_iterator_is_refused():
         (lambda i: [(X, Y + i)], "response y"),
         (lambda i: [(X, Y, np.full(50, 1 + i))], "weights"),
         (lambda i: [(X + i, Y)], "values of x"),
+        (lambda i: [(X, np.roll(Y, i))], "pairing with y"),
+        (lambda i: [(np.full((2, t, 6), i), np.ones((2, t))) for t in (3, 5)], "values of x"),
     ],
 )
 @pytest.mark.parametrize("verb", [eaic.score, eaic.train])

@@ -184,6 +184,7 @@ def but(values, row, value):
         ("poisson", ONES, ONES / 2, {}, "whole numbers"),
         ("poisson", ONES, ONES, {"trials": 3}, "no trials"),
         ("poisson", but(ONES, 3, 1e4), ONES, {}, "Row 3 has no finite poisson"),
+        ("gaussian", np.arange(9) * 10**12, ONES, {}, "wrap to int32"),
         ("gaussian", but(ONES, 5, np.nan), ONES, {}, r"x\[5\] is nan"),
     ],
 )

@@ -30,6 +30,27 @@ def test_every_source_gives_the_parameters_alone():
     assert "norm.var" in eaic.count(net).excluded
 
 
+def test_flax_objects_inside_a_container_give_their_parameters_alone():
+    net, module = nets.Regularized(nnx.Rngs(0)), nets.LinenRegularized()
+    net.table = nnx.data(jnp.ones(5))
+    variables = module.init(jax.random.key(0), jnp.ones((1, 6)))
+    state = TrainState.create(apply_fn=module.apply, params=variables, tx=optax.adam(1.0))
+    for inner in (
+        net,
+        nnx.state(net, nnx.Variable),
+        variables,
+        {**variables, "step": 3},
+        state,
+        eaic.from_nnx(net, "poisson"),
+    ):
+        assert eaic.count({"inner": [inner], "head": np.ones(3)}).k == K + 3
+    assert eaic.count({"encoder": net, "decoder": net}).k == K
+    graph, whole = nnx.split(nets.Regularized(nnx.Rngs(0)))
+    assert eaic.count(eaic.from_function(lambda p, x: nnx.merge(graph, p)(x), whole, "categorical")).k == K
+    with pytest.raises(eaic.EAICError, match="'head' lies beside 'params'"):
+        eaic.from_function(nets.linear, {"params": {"w": np.ones(3)}, "head": {"w": np.ones(5)}}, "gaussian")
+
+
 def test_a_tie_counts_once_but_a_repeated_array_twice():
     assert [name for name in names(nets.Transformer(nnx.Rngs(0))) if "embedding" in name] == ["embed.embedding"]
     array = jnp.ones(3)

@@ -137,6 +137,12 @@ def test_a_group_is_one_units_inputs_in_attention_convolutions_and_stacks():
         ({"beta": np.ones(3), "intercept": 0.0}, ["beta"]),
         ((np.ones(3), np.ones(1)), ["0"]),
         (np.ones(3), ["params"]),
+        ({"beta0": 0.0, "beta": np.ones(3)}, ["beta"]),
+        ({"w": 1.0, "b": 0.0}, ["w"]),
+        ({"A": np.ones((4, 2)), "B": np.ones((2, 3))}, ["A", "B"]),
+        ({"W1": np.ones((4, 8)), "Wo": np.ones(8), "bh": np.ones(8), "b2": np.ones((1, 1))}, ["W1", "Wo"]),
+        ([(np.ones((1, 8)), np.ones((1, 8))), (np.ones((8, 1)), np.ones((1, 1)))], ["0.0", "1.0"]),
+        ({"bias_kernel": np.ones((3, 3)), "kernel_scale": np.ones(3)}, ["bias_kernel"]),
         ({"W1": np.ones((2, 2)), "b1": np.ones(2), "w2": np.ones(2), "ln_f": {"weight": np.ones(2)}}, ["W1", "w2"]),
         (
             nnx.state(nets.Transformer(nnx.Rngs(0)), nnx.Param),

@@ -98,6 +98,20 @@ def test_importance_replaces_the_magnitude():
     assert row.pruned_log_likelihood == pytest.approx(oracles.categorical(oracles.mlp(expected, X), Y).sum())
 
 
+def test_a_weight_that_is_already_zero_has_no_importance():
+    sparse = eaic.prune(MODEL, r=1)
+    sweep = eaic.sweep(sparse, DATA, h=[0], importance=lambda model, data: jax.tree.map(np.ones_like, model.params))
+    assert sweep.k_eff[0] == oracles.k_eff(sparse.params, 0) < sweep.k
+
+
+def test_the_best_constant_is_one_per_position_however_the_batches_are_padded():
+    y = np.random.default_rng(0).normal(size=(40, 3)) + np.arange(3)
+    wide, weights = np.pad(y[20:], ((0, 0), (0, 2)), constant_values=np.nan), np.tile(np.arange(5) < 3, (20, 1))
+    for data in (eaic.Data(y, y), eaic.Data.from_batches(lambda: [(y[:20], y[:20]), (wide, wide, weights)])):
+        found = baseline_loss(Evaluator(nets.passing_through("gaussian"), data))
+        assert found == pytest.approx(np.sum((y - y.mean(axis=0)) ** 2) / 2)
+
+
 def cancelling():
     """Pruning one of two weights that cancel is harmful, and pruning both isn't."""
     x, y = nets.regression(slopes=(5.0,))

@@ -125,6 +125,14 @@ def test_a_loader_in_runs_or_a_convolution_step_by_step_equals_a_plain_loop():
     np.testing.assert_allclose(first, second, atol=1e-5 if ON_CPU else 1e-2)
 
 
+def test_padded_positions_may_hold_nan():
+    x, y, weights = LINEAR_X.reshape(26, 5, 6).copy(), LINEAR_Y.reshape(26, 5), np.tile(np.arange(5) < 4, (26, 1))
+    clean = only(eaic.train(nets.make_linear, eaic.Data(x, y, weights), epochs=2))
+    x[:, 4] = np.nan
+    holed = only(eaic.train(nets.make_linear, eaic.Data(x, y, weights), epochs=2))
+    np.testing.assert_array_equal(holed.params["w"], clean.params["w"])
+
+
 def test_a_transformer_learns_from_padded_batches_and_stays_tied(compilations):
     def make(key):  # With a fresh closure for each seed.
         return nets.transformer_model(nets.Transformer(nnx.Rngs(key)))

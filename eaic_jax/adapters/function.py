@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from eaic_jax.adapters.calling import keywords, mode_flags
+from eaic_jax.adapters.calling import keywords, mode_flags, surroundings
 from eaic_jax.core.errors import EAICError
-from eaic_jax.core.family import Family
+from eaic_jax.core.family import Family, as_family
 from eaic_jax.core.model import Forward, Model
-from eaic_jax.likelihood.families import as_family
-from eaic_jax.tensors.named import is_linen_variables, is_parameter, named_tensors
+from eaic_jax.tensors import holders
+from eaic_jax.tensors.named import is_parameter, named_tensors
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +22,7 @@ class _FunctionForward(Forward):
     apply: Callable[..., Any]
     structure: Any
     constants: dict[int, Any]
+    surroundings: Any
     kind = "function"
 
     def __call__(self, params: Any, state: Any, x: Any, key: jax.Array, train: bool) -> tuple[Any, Any]:
@@ -48,12 +49,26 @@ def from_function(apply: Callable[..., Any], params: Any, family: str | Family) 
     if not callable(apply):
         raise EAICError(f"apply must be a function of (params, x), but is a {type(apply).__name__}.")
     named_tensors(params)  # Refuses a tree with no parameters.
-    with_paths, structure = jax.tree.flatten_with_path(params)
-    only_collection = is_linen_variables(params)
-    kept, state, constants = [None] * len(with_paths), {}, {}
-    for position, (path, leaf) in enumerate(with_paths):
-        if is_parameter(leaf) and (not only_collection or path[0].key == "params"):
+    leaves, structure = jax.tree.flatten(params)
+    reasons = holders.reasons(params)
+    if holders.TIED in reasons:
+        raise EAICError("params holds tied NNX parameters, which a pytree would untie. Use from_nnx.")
+    beside = holders.split(params)[1] if holders.is_linen_variables(params) else {}
+    for name, tree in beside.items():
+        if name not in holders.KNOWN_COLLECTIONS and any(map(is_parameter, jax.tree.leaves(tree))):
+            raise EAICError(
+                f"{name!r} lies beside 'params', so it may be state or more parameters. "
+                "For Linen variables use from_linen; otherwise rename the key 'params'."
+            )
+    kept, state, constants = [None] * len(leaves), {}, {}
+    for position, leaf in enumerate(leaves):
+        if is_parameter(leaf) and not reasons[position]:
             kept[position] = leaf
         else:
             (state if isinstance(leaf, jax.Array | np.ndarray) else constants)[position] = leaf
-    return Model(structure.unflatten(kept), state, _FunctionForward(apply, structure, constants), as_family(family))
+    return Model(
+        structure.unflatten(kept),
+        state,
+        _FunctionForward(apply, structure, constants, surroundings(apply)),
+        as_family(family),
+    )

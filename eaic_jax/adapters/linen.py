@@ -8,11 +8,10 @@ import flax.core
 import jax
 from flax import linen
 
-from eaic_jax.adapters.calling import Call, as_call
+from eaic_jax.adapters.calling import Call, as_call, surroundings
 from eaic_jax.core.errors import EAICError
-from eaic_jax.core.family import Family
+from eaic_jax.core.family import Family, as_family
 from eaic_jax.core.model import Forward, Model
-from eaic_jax.likelihood.families import as_family
 from eaic_jax.tensors.named import named_tensors
 
 
@@ -20,6 +19,7 @@ from eaic_jax.tensors.named import named_tensors
 class _LinenForward(Forward):
     module: linen.Module
     call: Call
+    surroundings: Any
     kind = "linen"
 
     def __call__(self, params: Any, state: Any, x: Any, key: jax.Array, train: bool) -> tuple[Any, Any]:
@@ -31,6 +31,10 @@ class _LinenForward(Forward):
 
     def restore(self, params: Any, state: Any) -> Any:
         return {"params": params, **state}
+
+
+def _is_sown(node: Any) -> bool:
+    return type(node) is tuple
 
 
 def from_linen(
@@ -54,5 +58,12 @@ def from_linen(
     params = collections.pop("params")
     named_tensors(params)  # Refuses a module with no parameters.
     # What `init` sowed would grow with every call.
-    state = {name: tree for name, tree in collections.items() if name not in ("intermediates", "losses")}
-    return Model(params, state, _LinenForward(module, as_call(call)), as_family(family))
+    state = {
+        name: tree for name, tree in collections.items() if not any(map(_is_sown, jax.tree.leaves(tree, _is_sown)))
+    }
+    return Model(
+        params,
+        state,
+        _LinenForward(module, as_call(call), surroundings((call, type(module).__call__))),
+        as_family(family),
+    )

@@ -7,11 +7,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from eaic_jax.adapters.calling import Call, as_call
+from eaic_jax.adapters.calling import Call, as_call, surroundings
 from eaic_jax.core.errors import EAICError
-from eaic_jax.core.family import Family
+from eaic_jax.core.family import Family, as_family
 from eaic_jax.core.model import Forward, Model
-from eaic_jax.likelihood.families import as_family
 from eaic_jax.tensors.named import is_key, named_tensors
 
 
@@ -23,6 +22,7 @@ class _NnxForward(Forward):
     structures: tuple[Any, Any, Any]
     """Of the parameters, the random streams and the other variables. The Model holds them as plain dicts."""
     call: Call
+    surroundings: Any
     kind = "nnx"
 
     def _module(self, params: Any, state: Any, train: bool) -> Any:
@@ -68,5 +68,7 @@ def from_nnx(net: nnx.Module, family: str | Family, *, call: Call | None = None)
     graph, *states = nnx.split(net, nnx.Param, nnx.RngState, ...)
     params, rngs, variables = map(nnx.to_pure_dict, states)
     named_tensors(params or net)  # Refuses a module with no parameters.
-    forward = _NnxForward(graph, tuple(map(jax.tree.structure, states)), as_call(call))
+    forward = _NnxForward(
+        graph, tuple(map(jax.tree.structure, states)), as_call(call), surroundings((call, type(net).__call__))
+    )
     return Model(params, {"rngs": rngs, "variables": variables}, forward, as_family(family))

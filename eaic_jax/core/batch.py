@@ -1,5 +1,6 @@
 """Some rows of data, checked and in one form."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -80,10 +81,14 @@ def refuse(bad: np.ndarray, name: str, values: np.ndarray, problem: str, first_r
 
 
 def _numbers(name: str, values: Any) -> np.ndarray:
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise EAICError(f"{name} has masked values. Fill them in, and give those positions weight 0.")
     try:
         array = np.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise EAICError(f"{name} is not a rectangular array ({error}). Pad it to one shape.") from error
+    if array.dtype == object and all(isinstance(value, numbers.Real | np.bool_) for value in array.flat):
+        array = array.astype(np.float64)  # A data frame of mixed columns.
     if array.dtype.kind not in "biufV" or array.dtype.names:  # bfloat16 is of kind V.
         raise EAICError(f"{name} holds {array.dtype} values. Encode text and categories as real numbers.")
     return array.astype(array.dtype.newbyteorder("="), copy=False) if array.dtype.kind != "V" else array
@@ -105,6 +110,8 @@ def _inputs(x: Any, rows: int) -> Any:
             )
         return array
 
+    if isinstance(x, list) and len(x) == rows and rows and getattr(x[0], "shape", (rows,))[:1] != (rows,):
+        x = _numbers("x", x)  # A list of rows, not a pytree.
     x = jax.tree.map_with_path(convert, x, is_leaf=_is_plain_list)
     if not jax.tree.leaves(x):
         raise EAICError("x is empty. Give an array, or a pytree of arrays, with a row for each row of y.")

@@ -8,7 +8,7 @@ import jax
 
 from eaic_jax.core.batch import Batch, make_batch
 from eaic_jax.core.errors import EAICError, concerning
-from eaic_jax.core.observations import Observations, input_digest
+from eaic_jax.core.observations import Observations
 
 _REPEATABLE = (
     "Give from_batches a function that starts a fresh pass over the same rows each time, "
@@ -69,22 +69,21 @@ class _Pass:
 
     def __init__(self) -> None:
         self.observations = Observations()
-        self.rows = self.batch_count = self.inputs = 0
-        self.shapes: set[Any] = set()
+        self.rows = self.batch_count = 0
+        self.shapes: list[Any] = []
 
     def add(self, batch: Batch) -> None:
         self.observations = self.observations.including(batch)
         self.rows += batch.rows
         self.batch_count += 1
-        self.shapes.add(tuple(leaf.shape[1:] for leaf in jax.tree.leaves(batch.x)))
-        if len(self.shapes) == 1:
-            self.inputs = (self.inputs + input_digest(batch)) % 2**64
+        self.shapes.append(tuple(leaf.shape[1:] for leaf in jax.tree.leaves(batch.x)))
 
     def difference(self, later: "_Pass") -> str | None:
+        first, now = self.observations, later.observations
         # Padding to each batch's longest row changes x after a shuffle, so only y can tell then.
-        comparable = len(self.shapes | later.shapes) == 1
-        inputs = "the values of x differ" if comparable and self.inputs != later.inputs else None
-        return self.observations.difference(later.observations) or inputs
+        comparable = len({*self.shapes, *later.shapes}) == 1 or (self.shapes, first.order) == (later.shapes, now.order)
+        inputs = "the values of x, or their pairing with y, differ" if first.inputs != now.inputs else None
+        return first.difference(now) or (inputs if comparable else None)
 
 
 class _Loaded(Data):

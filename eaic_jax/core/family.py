@@ -1,10 +1,13 @@
 """What the library needs to know about a likelihood."""
 
+import copy
+from collections.abc import Hashable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from eaic_jax.core.errors import EAICError
+from eaic_jax.core.errors import EAICError, one_of
 
 
 class Family:
@@ -75,3 +78,22 @@ class Family:
     def with_trials(self, trials: jax.Array | np.ndarray) -> "Family":
         """This family for responses that count successes out of `trials`."""
         raise EAICError(f"The {self.name} family has no trials. Drop trials=, or use family='binomial'.")
+
+
+FAMILIES: dict[str, Family] = {}
+"""By name. `likelihood.families` adds the built-in ones."""
+
+
+def as_family(family: str | Family) -> Family:
+    if isinstance(family, str):
+        return FAMILIES[one_of("family", family.lower(), FAMILIES)]
+    if not isinstance(family, Family):
+        raise EAICError(
+            f"family={family!r} is not a family. Give one of {', '.join(map(repr, FAMILIES))}, "
+            "or an instance of your own subclass of eaic.Family."
+        )
+    if type(family).log_density is Family.log_density and type(family).loss is Family.loss:
+        raise EAICError(f"The {family.name} family has no likelihood. Define log_density(self, y, eta).")
+    if not isinstance(family, Hashable):
+        raise EAICError(f"The {family.name} family must be hashable. Use @dataclass(frozen=True).")
+    return copy.copy(family)  # Compiled programs are kept by family, so a later change must not reach it.

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from eaic_jax.core.errors import EAICError
-from eaic_jax.core.family import Family
+from eaic_jax.core.errors import EAICError, one_of
+from eaic_jax.core.family import Family, as_family
 from eaic_jax.core.penalty import Penalty
 
 
@@ -69,6 +69,10 @@ class Model:
 
     def replace(self, **changes: Any) -> "Model":
         """A copy with other fields, such as `params=`."""
+        for name in changes:
+            one_of("The field", name, vars(self))
+        if "family" in changes:
+            changes["family"] = as_family(changes["family"])
         return dataclasses.replace(self, **changes)
 
     def predict(self, x: Any) -> jax.Array:

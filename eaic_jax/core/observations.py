@@ -1,7 +1,6 @@
 """Fingerprints of data, which tell whether two likelihoods are about the same thing."""
 
 import dataclasses
-import functools
 
 import jax
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from eaic_jax.core.batch import Batch
 
 _WORD = 2**64
+_SAMPLED_COLUMNS = 16
 
 
 def _mix(words: np.ndarray) -> np.ndarray:
@@ -32,43 +32,54 @@ def _paired(response: np.ndarray, values: np.ndarray) -> int:
     return int(_mix(response[differs] ^ _words(values[differs])).sum())
 
 
-@functools.lru_cache(16)
-def _factors(width: int) -> np.ndarray:
-    return _mix(np.arange(width, dtype=np.uint64)).astype(np.uint32) | np.uint32(1)
-
-
-def input_digest(batch: Batch) -> int:
-    """A sum over the rows of x and the offset, to which their order makes no difference."""
-    digest = np.zeros(batch.rows, np.uint64)
+def _row_digests(batch: Batch, response: np.ndarray) -> np.ndarray:
+    """Of each observed row: its responses, with a sample of its inputs. All of x would take too long to read."""
+    counts = (batch.weights > 0).reshape(batch.rows, -1).sum(axis=1)
+    live = counts > 0
+    digest = np.add.reduceat(response, (np.cumsum(counts) - counts)[live])
     for leaf in jax.tree.leaves((batch.x, batch.offset)):
-        raw = np.ascontiguousarray(leaf).reshape(batch.rows, -1).view(np.uint8)
-        raw = raw.view(np.uint32) if raw.shape[1] % 4 == 0 else raw
-        digest = _mix(digest + np.einsum("ij,j->i", raw, _factors(raw.shape[1])))
-    return int(digest[batch.live_rows()].sum())
+        flat = leaf.reshape(batch.rows, -1)
+        sample = _words(np.asarray(flat[:, :: flat.shape[1] // _SAMPLED_COLUMNS | 1])[live])
+        digest = _mix(digest + sample @ _mix(np.arange(sample.shape[1], dtype=np.uint64)))
+    return digest
+
+
+def _in_order(words: np.ndarray, before: int) -> int:
+    return int(words @ np.arange(before + 1, before + len(words) + 1, dtype=np.uint64))
 
 
 @dataclasses.dataclass(frozen=True)
 class Observations:
-    """The observations of positive weight. Only `order` changes when rows are shuffled or cut into batches."""
+    """The observations of positive weight. Only the two orders change when the rows are shuffled."""
 
     n: int = 0
+    rows: int = 0
     response: int = 0
     weights: int = 0
     trials: int = 0
+    inputs: int = 0
     order: int = 0
+    input_order: int = 0
 
     def including(self, batch: Batch) -> "Observations":
         live = batch.weights > 0
         response = _mix(_words(batch.y[live]))
-        n = self.n + len(response)
-        trials = 0 if batch.trials is None else _paired(response, batch.trials[live])
-        return Observations(
-            n,
-            (self.response + int(response.sum())) % _WORD,
-            (self.weights + _paired(response, batch.weights[live])) % _WORD,
-            (self.trials + trials) % _WORD,
-            (self.order + int(response @ np.arange(self.n + 1, n + 1, dtype=np.uint64))) % _WORD,
+        rows = _row_digests(batch, response)
+        more = Observations(
+            n=len(response),
+            rows=len(rows),
+            response=int(response.sum()),
+            weights=_paired(response, batch.weights[live]),
+            trials=0 if batch.trials is None else _paired(response, batch.trials[live]),
+            inputs=int(rows.sum()),
+            order=_in_order(response, self.n),
+            input_order=_in_order(rows, self.rows),
         )
+        return Observations(*((a + b) % _WORD for a, b in zip(vars(self).values(), vars(more).values(), strict=True)))
+
+    def pairs_with(self, other: "Observations") -> bool:
+        """Whether the rows come in one order. Equal inputs also reveal a shuffle among equal responses."""
+        return self.order == other.order and (self.inputs != other.inputs or self.input_order == other.input_order)
 
     def difference(self, other: "Observations") -> str | None:
         """What differs, other than the order of the rows."""

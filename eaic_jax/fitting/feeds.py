@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from eaic_jax.core.batch import Batch, join, layout
@@ -43,9 +44,19 @@ class Feed:
 
     @staticmethod
     def _live(batch: Batch) -> Batch:
-        """Without the rows of weight 0, which may hold anything and would reach BatchNorm and the gradient."""
+        """Without rows of weight 0, or NaN at padded positions: either would reach BatchNorm and the gradient."""
         rows = batch.live_rows()
-        return batch if len(rows) == batch.rows else batch.take(rows)
+        batch = batch if len(rows) == batch.rows else batch.take(rows)
+        if batch.weights.all():
+            return batch
+
+        def fill_padding(leaf: Any) -> Any:
+            if leaf.shape[: batch.y.ndim] != batch.y.shape or not jnp.issubdtype(leaf.dtype, jnp.floating):
+                return leaf
+            xp, live = leaf.__array_namespace__(), (batch.weights > 0)[..., *[None] * (leaf.ndim - batch.y.ndim)]
+            return xp.where(live | xp.isfinite(leaf), leaf, xp.zeros((), leaf.dtype))
+
+        return batch._replace(x=jax.tree.map(fill_padding, batch.x))
 
     def example(self) -> Batch:
         """Stand-ins for the largest batch."""

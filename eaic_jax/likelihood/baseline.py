@@ -25,15 +25,16 @@ def _loss_and_slope(family: Family, constant: jax.Array, batch: Batch) -> Any:
 
 
 def _joined(family: Family, batches: list[Batch]) -> Batch:
-    """All the responses, as columns of outputs. Sequences, whose lengths vary, become one column."""
-    widths = {batch.y.shape[1:][-1:] for batch in batches}
-    width = widths.pop() if len(widths) == 1 and not family.vector_output else ()
+    """All the responses, with a column for each position on y's last axis. Short sequences get weights of 0."""
+    by_column = not family.vector_output and batches[0].y.ndim > 1
+    width = max(batch.y.shape[-1] for batch in batches)
 
-    def join(*arrays: np.ndarray) -> np.ndarray:
-        classes = arrays[0].shape[batches[0].y.ndim :]
-        return np.concatenate([array.reshape(-1, *width, *classes) for array in arrays], dtype=np.float64)
+    def flat(array: np.ndarray) -> np.ndarray:
+        if by_column:
+            return np.pad(array.reshape(-1, array.shape[-1]), ((0, 0), (0, width - array.shape[-1])))
+        return array.reshape(-1, *array.shape[batches[0].y.ndim :])
 
-    return jax.tree.map(join, *batches)
+    return jax.tree.map(lambda *arrays: np.concatenate([flat(a) for a in arrays], dtype=np.float64), *batches)
 
 
 def _start(family: Family, batch: Batch, classes: tuple[int, ...]) -> np.ndarray:

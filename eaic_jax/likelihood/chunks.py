@@ -72,6 +72,11 @@ def in_models_precision(model: Model, x: Any) -> Any:
             return leaf
         return leaf.update(dtype=np.float64) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf.astype(np.float64)
 
+    for leaf in jax.tree.leaves(x):
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.size:
+            held = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
+            if held.bits < 8 * leaf.itemsize and not held.min <= leaf.min() <= leaf.max() <= held.max:
+                raise EAICError(f"x holds integers that JAX would wrap to {held.dtype}. Rescale them, or give floats.")
     return jax.tree.map(widen, x) if model.has_float64_params else x
 
 

@@ -1,9 +1,7 @@
 """The built-in families, each with its canonical link."""
 
-import copy
 import dataclasses
 import math
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -11,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln, logit, xlogy
 
-from eaic_jax.core.errors import EAICError, one_of
-from eaic_jax.core.family import Family
+from eaic_jax.core.family import FAMILIES, Family
 
 
 def _is_count(y: np.ndarray) -> np.ndarray:
@@ -122,19 +119,4 @@ class Poisson(Family):
         return jnp.log(mean)
 
 
-FAMILIES = {family.name: family for family in (Gaussian(), Binomial(), Categorical(), Poisson())}
-
-
-def as_family(family: str | Family) -> Family:
-    if isinstance(family, str):
-        return FAMILIES[one_of("family", family.lower(), FAMILIES)]
-    if not isinstance(family, Family):
-        raise EAICError(
-            f"family={family!r} is not a family. Give one of {', '.join(map(repr, FAMILIES))}, "
-            "or an instance of your own subclass of eaic.Family."
-        )
-    if type(family).log_density is Family.log_density and type(family).loss is Family.loss:
-        raise EAICError(f"The {family.name} family has no likelihood. Define log_density(self, y, eta).")
-    if not isinstance(family, Hashable):
-        raise EAICError(f"The {family.name} family must be hashable. Use @dataclass(frozen=True).")
-    return copy.copy(family)  # Compiled programs are kept by family, so a later change must not reach it.
+FAMILIES.update({family.name: family for family in (Gaussian(), Binomial(), Categorical(), Poisson())})

@@ -21,7 +21,7 @@ _COLUMNS = ("name", "rank", "n", "k", "k_eff", "h", "log_likelihood", "differenc
 
 
 def _from_score(name: str, scored: Score) -> Candidate:
-    terms = (scored.observations.order, -2 * scored.pointwise)
+    terms = (scored.observations, -2 * scored.pointwise)
     values = {criterion: getattr(scored, criterion) for criterion in CRITERIA}
     return Candidate(name, scored, scored.flag, values, dict.fromkeys(CRITERIA, terms))
 
@@ -40,7 +40,7 @@ def _add_held_out(candidate: Candidate, model: Model, test: Data, batch_size: in
         fit = Evaluator(model, test, batch_size, measured=True).fit()
     dispersion = candidate.score.dispersion if candidate.score and model.family.dispersions else 1.0
     candidate.values.update({k: float(v) for k, v in fit.held_out(fit.loss, fit.measure, dispersion).items()})
-    candidate.pointwise["test_loss"] = (test.observations.order, -fit.pointwise(dispersion or 0.0) / fit.n)
+    candidate.pointwise["test_loss"] = (test.observations, -fit.pointwise(dispersion or 0.0) / fit.n)
 
 
 def _refuse_unlike(names: tuple[str, str], first: Score, other: Score) -> None:

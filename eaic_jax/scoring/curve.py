@@ -98,7 +98,7 @@ class Curve:
         h, k_eff = None if counts.h is None else counts.h[:-1], counts.k_eff[:-1] + dispersions
         self.points = Points(counts.r[:-1], h, k_eff, log_likelihood, nonzero + dispersions, rule)
         self.mask_k_eff, self._first_points, self.mask_of = np.unique(k_eff, return_index=True, return_inverse=True)
-        self.removes_nothing = self.mask_k_eff - dispersions == (nonzero if self._own else counts.k)
+        self.removes_nothing = self.mask_k_eff - dispersions == nonzero
 
     @functools.cached_property
     def _variants(self) -> Variants:

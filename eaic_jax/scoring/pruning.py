@@ -67,16 +67,19 @@ def _apply(leaves: list[Any], measures: Measures, limits: jax.Array) -> dict[int
 
 
 def _pruned(model: Model, rule: Rule) -> tuple[Model, int]:
-    leaves, structure = jax.tree.flatten(model.params)
-    leaves = [np.asarray(leaf) if isinstance(leaf, float) else leaf for leaf in leaves]
+    given, structure = jax.tree.flatten(model.params)
+    leaves = [np.asarray(leaf) if isinstance(leaf, float) else leaf for leaf in given]
     arrays = rule.importance or [leaves[position] for position in rule.positions]
     _, measures, limits = make_variants(rule.positions, arrays, not rule.importance, rule.thresholds[:, None])
     kept = 0
     with jax.enable_x64(True):  # For float64 leaves, and for counts past 2^31.
         for position, (leaf, count) in _apply(leaves, measures, limits[0]).items():
-            leaves[position] = leaf if isinstance(leaves[position], jax.Array) else np.array(leaf)
+            was = given[position]
+            given[position] = (
+                leaf if isinstance(was, jax.Array) else float(leaf) if type(was) is float else np.array(leaf)
+            )
             kept += int(count)
-    return model.replace(params=structure.unflatten(leaves)), kept
+    return model.replace(params=structure.unflatten(given)), kept
 
 
 def _by_row(model: Model, row: Row) -> Model:

@@ -10,6 +10,7 @@ import numpy as np
 
 from eaic_jax.core.display import Result, Table, frame
 from eaic_jax.core.errors import EAICError
+from eaic_jax.core.observations import Observations
 from eaic_jax.core.score import CRITERIA, TIE, Score
 from eaic_jax.scoring.agreement import Agreement, kendall
 
@@ -26,8 +27,8 @@ class Candidate:
     flag: str | None
     values: dict[str, Any]
     """Each criterion, and each held-out figure."""
-    pointwise: dict[str, tuple[Any, np.ndarray]]
-    """For a criterion that sums over rows: a fingerprint of their order, and the terms."""
+    pointwise: dict[str, tuple[Observations | None, np.ndarray]]
+    """For a criterion that sums over rows: their fingerprint, where it is known, and the terms."""
 
     def value(self, by: str) -> float | None:
         """None if it can't be ranked."""
@@ -50,8 +51,8 @@ def _standard_error(candidate: Candidate, best: Candidate, by: str) -> float | N
     """Of the difference of two sums over the same rows in the same order."""
     if by not in candidate.pointwise or by not in best.pointwise:
         return None
-    (order, terms), (best_order, best_terms) = candidate.pointwise[by], best.pointwise[by]
-    if order != best_order or len(terms) != len(best_terms) or len(terms) < 2:
+    (rows, terms), (best_rows, best_terms) = candidate.pointwise[by], best.pointwise[by]
+    if (rows and best_rows and not rows.pairs_with(best_rows)) or len(terms) != len(best_terms) or len(terms) < 2:
         return None
     return float(np.sqrt(len(terms) * np.var(terms - best_terms, ddof=1)))
 

@@ -21,7 +21,7 @@ _CANDIDATES = np.array([0, *(float(f"{r:.3g}") for r in np.logspace(-8, 6, 14 * 
 
 
 def signed_importance(importance: Importance, model: Model, data: Data, tensors: Tensors) -> Tensors:
-    """A user's measure of the chosen tensors, with the parameters' signs.
+    """A user's measure of the chosen tensors, with the parameters' signs, and 0 where they are already 0.
 
     The signs only affect sigma. With them, an importance of `abs(theta)` gives the ordinary sweep for any r.
     """
@@ -38,7 +38,7 @@ def signed_importance(importance: Importance, model: Model, data: Data, tensors:
         xp: Any = jnp if isinstance(value, jax.Array) else np
         if xp.any(value < 0):
             raise EAICError(f"The importance of {name!r} is negative in places. Return its absolute value.")
-        signed.append(xp.where(xp.asarray(theta < 0), -value, value))
+        signed.append(xp.where(xp.asarray(theta == 0), value - value, xp.where(xp.asarray(theta < 0), -value, value)))
     return dataclasses.replace(tensors, arrays=signed)
 
 

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.model import Model
+from eaic_jax.tensors import holders
 from eaic_jax.tensors.selection import Patterns, select
 
 
@@ -41,35 +41,15 @@ def is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def is_linen_variables(tree: Any) -> bool:
-    return isinstance(tree, Mapping) and "params" in tree and all(isinstance(v, Mapping) for v in tree.values())
-
-
-def _split(source: Any) -> tuple[Any, Any]:
-    """The tree that holds the parameters, and the tree of what lies beside them."""
-    nnx = sys.modules.get("flax.nnx")  # An NNX object can only exist once that is imported.
-    if isinstance(source, Model):
-        return source.params, None
-    if nnx and isinstance(source, nnx.Module):
-        return nnx.state(source, nnx.Param, ...)
-    if nnx and isinstance(source, nnx.State):
-        if any(isinstance(leaf, nnx.Variable) for _, leaf in nnx.to_flat_state(source)):
-            return nnx.split_state(source, nnx.Param, ...)
-    elif is_linen_variables(source):
-        return source["params"], {name: tree for name, tree in source.items() if name != "params"}
-    elif hasattr(source, "params") and hasattr(source, "opt_state"):
-        return _split(source.params)[0], {"opt_state": source.opt_state}
-    return source, None
-
-
-def _refuse_unreadable(name: str, leaf: Any) -> None:
-    """An array that may hold parameters must not be passed over."""
+def _not_floats(name: str, leaf: Any) -> str:
+    """The reason to pass over a leaf. An array that may hold parameters is refused instead."""
     if isinstance(leaf, jax.Array | np.ndarray | np.generic | complex):
         dtype = getattr(leaf, "dtype", np.dtype(complex))
         if jnp.issubdtype(dtype, jnp.inexact) or getattr(dtype, "kind", None) in ("O", "V"):
             raise EAICError(f"{name!r} holds {dtype} values. Parameters must be real floats of 64 bits or fewer.")
     elif hasattr(leaf, "shape"):
         raise EAICError(f"{name!r} is a {type(leaf).__name__}. Convert it to a NumPy or JAX array.")
+    return "not floating-point"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,15 +74,15 @@ def names_at(structure: Any, positions: Sequence[int]) -> list[str]:
 
 
 def named_tensors(source: Any, include: Patterns = None, exclude: Patterns = None) -> Tensors:
-    tree, beside = _split(source)
+    tree, beside = holders.split(source)
     leaves, structure = jax.tree.flatten(tree)
-    positions = [position for position, leaf in enumerate(leaves) if is_parameter(leaf)]
-    excluded = dict.fromkeys(leaf_names(beside), "state, not a parameter")
+    reasons = [None] * len(leaves) if isinstance(source, Model) else holders.reasons(tree)
+    positions = [position for position, leaf in enumerate(leaves) if not reasons[position] and is_parameter(leaf)]
+    excluded = dict.fromkeys(leaf_names(beside), holders.STATE)
     if len(positions) < len(leaves):
-        for name, leaf in zip(leaf_names(tree), leaves, strict=True):
-            if not is_parameter(leaf):
-                _refuse_unreadable(name, leaf)
-                excluded[name] = "not floating-point"
+        for name, leaf, reason in zip(leaf_names(tree), leaves, reasons, strict=True):
+            if reason or not is_parameter(leaf):
+                excluded[name] = reason or _not_floats(name, leaf)
     if not any(getattr(leaves[position], "size", 1) for position in positions):
         raise EAICError(
             f"This {type(source).__name__} is empty: it has no floating-point parameters. "

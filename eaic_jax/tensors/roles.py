@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-_BIAS_OR_SCALE = re.compile(r"(.*_)?(bias(es)?|intercept|scale|gamma|offset|shift)(_.*|\d*)|b(_.*|\d*)")
-_WEIGHT = re.compile(r"(.*_)?(w|weights?|kernel|embeddings?|coef\w*|beta|theta|slopes?)(_.*|\d*)")
+_BIAS_OR_SCALE = re.compile(r"(bias(es)?|intercept|scale|gamma|offset|shift)\d*")
+_WEIGHT = re.compile(r"(w[a-z]{0,2}|weights?|kernel|embeddings?|coef[a-z]*|beta|theta|slopes?)\d*")
+_SHORT_BIAS = re.compile(r"b[a-z]{0,2}\d*(_.*)?")
 _NORMALIZATION = re.compile(r".*norm.*|(ln|bn|gn)(_.*|\d*)")
 
 
@@ -21,16 +22,25 @@ def are_weights(shapes: Shapes) -> list[bool]:
     The name decides first, because attention's biases are matrices and a linear model's slopes are a vector.
     """
     has_matrix = any(len(shape) > 1 for shape in shapes.values())
+    has_vector = any(math.prod(shape) > 1 for shape in shapes.values())
 
     def is_weight(name: str, shape: tuple[int, ...]) -> bool:
         *parents, last = name.lower().replace("/", ".").split(".")
-        if _BIAS_OR_SCALE.fullmatch(last) or (last == "beta" and _sibling(name, "gamma") in shapes):
+        # In "bias_kernel" or "kernel_scale", the last word that means something says what it is.
+        word = next((w for w in last.split("_")[::-1] if _BIAS_OR_SCALE.fullmatch(w) or _WEIGHT.fullmatch(w)), "")
+        if _BIAS_OR_SCALE.fullmatch(word):
             return False
-        if len(shape) > 1:
+        if sum(size > 1 for size in shape) > 1:
             return True
+        if _SHORT_BIAS.fullmatch(last) or (last == "beta" and _sibling(name, "gamma") in shapes):
+            return False
+        if len(shape) > 1:  # A row or a column is a bias if it is the second of a layer's pair.
+            return not (parents and last == "1" and _sibling(name, "2") not in shapes)
         if last == "negative_slope" or (parents and _NORMALIZATION.fullmatch(parents[-1])):
             return False
-        return bool(_WEIGHT.fullmatch(last)) or (not has_matrix and math.prod(shape) > 1)
+        if math.prod(shape) == 1:  # Such as beta0, or a temperature.
+            return bool(word) and not word.endswith("0") and not (has_vector and word in ("beta", "theta"))
+        return bool(word) or not has_matrix
 
     return [is_weight(name, shape) for name, shape in shapes.items()]
 
