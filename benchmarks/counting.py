@@ -70,6 +70,18 @@ def numpy_sort(make, r):
     return run
 
 
+def numpy_by_tensor(make, r):
+    """Unlike `numpy_sort`, this has each tensor's counts, as `count` does."""
+    tensors = make()
+
+    def run():
+        arrays = [np.asarray(tensor).ravel() for tensor in tensors]
+        h = _rounded_down(r * np.concatenate(arrays).std(ddof=1, dtype=np.float64))
+        return np.sum([len(a) - np.sort(np.abs(a)).searchsorted(h, "right") for a in arrays], axis=0)
+
+    return run
+
+
 def _blocks(arrays):
     return [a.reshape(-1)[start : start + BLOCK] for a in arrays for start in range(0, a.size, BLOCK)]
 
@@ -163,6 +175,7 @@ def jobs(on_gpu):
     single, half = (partial(transformer, 2**power, width, dtype) for dtype in (np.float32, ml_dtypes.bfloat16))
     recipe = partial(paper_recipe, device="cuda" if on_gpu else "cpu")
     sorts = {"NumPy_sort": numpy_sort, "NumPy_on_threads": numpy_threads}
+    by_tensor = {} if on_gpu else {"NumPy_by_tensor": numpy_by_tensor}
     if on_gpu:
         sorts = halves = small = {"PyTorch_histogram": partial(torch_histogram, device="cuda")}
     else:
@@ -172,5 +185,11 @@ def jobs(on_gpu):
         job(f"2^{power} bfloat16, 256 thresholds", half, GRID, **halves),
         job(f"2^{power} float32, r = 0.1", single, 0.1, _nearly, PyTorch_recipe=recipe),
         job(f"2^{power} float32, 100,000 thresholds", single, DENSE_GRID, **small),
-        job("2,000 small tensors, 256 thresholds", small_tensors if on_gpu else small_jax_tensors, GRID, **small),
+        job(
+            "2,000 small tensors, 256 thresholds",
+            small_tensors if on_gpu else small_jax_tensors,
+            GRID,
+            **small,
+            **by_tensor,
+        ),
     ]

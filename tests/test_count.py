@@ -146,7 +146,7 @@ def test_no_flattened_copy_is_made():
     eaic.count(tree, np.linspace(0, 1, 50))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2**24 + 2**23 * (cores() + 1)
+    assert peak < 2**24 + 2**23 * (cores() + 2)
 
 
 def test_the_frame_has_a_row_per_tensor_and_threshold():

@@ -109,7 +109,7 @@ def test_a_loader_in_runs_or_a_convolution_step_by_step_equals_a_plain_loop():
     x, y = np.tile(LINEAR_X, (2, 1))[:111], np.tile(LINEAR_Y, 2)[:111]
     loader = eaic.Data.from_batches(lambda: zip(np.split(x, 37), np.split(y, 37), strict=True))
     start = nets.make_linear(jax.random.key(0))
-    theta = np.append(start.params["w"], 0.0)
+    theta = np.array([*start.params["w"].tolist(), 0.0])
     for design, response in zip(np.split(np.c_[x, np.ones(111)], 37), np.split(y, 37), strict=True):
         theta -= 0.05 * design.T @ (design @ theta - response) / 3
 

@@ -40,15 +40,18 @@ def next_power_of_two(n: int) -> int:
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    # The spare thread covers the moments in which the others wait for the interpreter.
-    return ThreadPoolExecutor(cores() + 1, thread_name_prefix="eaic")
+    # The spare threads cover the moments in which the others wait for the interpreter.
+    return ThreadPoolExecutor(cores() + 2, thread_name_prefix="eaic")
 
 
-def in_threads(work: Callable[[Job], Done], jobs: Iterable[Job], threads: int | None = None) -> Iterator[Done]:
+def in_threads(
+    work: Callable[[Job], Done], jobs: Iterable[Job], threads: int | None = None, ahead: int = 0
+) -> Iterator[Done]:
     """`map` on a thread per core, drawing only a few jobs ahead of the results.
 
     On a CPU, independent compiled calls beat both vmap and XLA's own threading. JAX's context managers are
-    per thread, so `work` enters those that it needs.
+    per thread, so `work` enters those that it needs. Where jobs and results are small, a large `ahead` keeps
+    the threads from waiting for the consumer.
     """
     threads = threads or cores()
     jobs = iter(jobs)
@@ -61,7 +64,7 @@ def in_threads(work: Callable[[Job], Done], jobs: Iterable[Job], threads: int | 
     try:
         for job in jobs:
             running.append(_pool().submit(work, job))
-            if len(running) > 2 * threads:
+            if len(running) > max(2 * threads, ahead):
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

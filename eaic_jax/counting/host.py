@@ -22,6 +22,7 @@ SMALL = 2**15
 LARGE_NARROW = 2**17
 """From this size, a 16-bit tensor repays a histogram of its own."""
 _CELLS = 2**16
+_AHEAD = 32
 
 
 def _run(kernel: Any, *arguments: Any) -> np.ndarray:
@@ -80,7 +81,9 @@ class Coded(Method):
 
     def moments(self) -> Moments:
         self._histograms, found = [], []
-        for number, parts in itertools.groupby(in_threads(self._histogram, self._sheets()), lambda done: done[0]):
+        for number, parts in itertools.groupby(
+            in_threads(self._histogram, self._sheets(), ahead=_AHEAD), lambda done: done[0]
+        ):
             array = self.arrays[number]
             codes, counts = _merged(part[1:] for part in parts)
             if zeros := array.size - counts.sum(dtype=np.int64):
@@ -103,8 +106,10 @@ class Packed(Method):
     def _dtype(self) -> np.dtype:
         return wide_type(self.arrays[0].dtype)
 
-    def _over(self, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[tuple[Sheet, Any]]:
-        for sheet, result in in_threads(work, jobs):
+    def _over(
+        self, work: Callable[[Any], Any], jobs: Iterable[Any], ahead: int = _AHEAD
+    ) -> Iterator[tuple[Sheet, Any]]:
+        for sheet, result in in_threads(work, jobs, ahead=ahead):
             self.advance(sum(sheet.rows) * host_kernels.ROW)
             yield sheet, result
 
@@ -151,7 +156,8 @@ class Packed(Method):
             (sheet, thresholds.lookup(thresholds.pools[sheet.owners[0]], sheet.dtype, host_device()))
             for sheet in sheets(pieces, self._dtype, most_parts)
         )
-        return (block for _, block in self._over(histogram, jobs))
+        # Jobs hold their tables, which are large where each tensor has its own.
+        return (block for _, block in self._over(histogram, jobs, _AHEAD if thresholds.shared else 0))
 
 
 def methods(pieces: list[Piece], advance: Callable[[float], None]) -> list[Method]:

@@ -33,7 +33,7 @@ def is_accelerator(device: Any) -> bool:
 
 
 def _shards(array: Any) -> list[Any]:
-    if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+    if array.sharding.num_devices == 1:
         return [array]
     if not array.is_fully_addressable:
         raise EAICError("A tensor is spread over several processes. Count it where one process holds it all.")

@@ -63,7 +63,7 @@ def reasons(tree: Any, seen: set[int] | None = None) -> list[str | None]:
     """For each leaf, why it isn't a parameter according to the object that holds it, or None."""
     seen, found = set() if seen is None else seen, []
     for node in jax.tree.leaves(tree, _is_holder):
-        if not _is_holder(node):
+        if type(node) in _ARRAYS or not _is_holder(node):
             found.append(None)
         elif is_nnx(node, "Variable"):
             reason = STATE if not is_nnx(node, "Param") else TIED if id(node) in seen else None
