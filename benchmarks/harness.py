@@ -64,7 +64,7 @@ def _measure(prepare, seconds):
         times[0],
         statistics.median(times[1:]),
         compilations,
-        _status("VmHWM") - host,
+        max(_status("VmHWM") - host, 0),
         _device_memory()[1] - device,
     )
 

@@ -64,7 +64,7 @@ def in_threads(
     try:
         for job in jobs:
             running.append(_pool().submit(work, job))
-            if len(running) > max(2 * threads, ahead):
+            if len(running) > (ahead or 2 * threads):
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

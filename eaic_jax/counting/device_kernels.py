@@ -23,6 +23,8 @@ _ROW = 2**13
 _SMALL = 2**15
 _HISTOGRAM_CELLS = 2**20
 _RUN_BITS = 7
+# Tuning takes seconds, and its timings are spoiled when several kernels compile at once.
+_jit = functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
 
 
 def _each_window(arrays: Sequence[jax.Array], kernel: Callable[[jax.Array], jax.Array]) -> jax.Array:
@@ -59,13 +61,13 @@ def _window_sums(flat: jax.Array) -> jax.Array:
     return jnp.stack([*sums, (any_bits != 0).astype(x.dtype)])
 
 
-@jax.jit
+@_jit
 def sums(arrays: Sequence[jax.Array]) -> jax.Array:
     """The sum and the sum of squares, each as two floats, and whether any value is not zero."""
     return _each_window(arrays, _window_sums)
 
 
-@jax.jit
+@_jit
 def exceeding(arrays: Sequence[jax.Array], limits: jax.Array) -> jax.Array:
     """How many values exceed each of a few limits."""
 
@@ -76,7 +78,7 @@ def exceeding(arrays: Sequence[jax.Array], limits: jax.Array) -> jax.Array:
     return _each_window(arrays, compare)
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "bins"))
+@functools.partial(_jit, static_argnames=("steps", "bins"))
 def histogram(arrays: Sequence[jax.Array], table: Table, steps: int, bins: int) -> jax.Array:
     """How many values lie in each of a table's bins after the first.
 

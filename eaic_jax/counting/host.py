@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from eaic_jax.core.devices import host_device, in_threads, next_power_of_two
+from eaic_jax.core.devices import cores, host_device, in_threads, next_power_of_two
 from eaic_jax.counting import host_kernels, moments, tally
 from eaic_jax.counting.bits import Lookup, wide_type
 from eaic_jax.counting.method import FEW, Method, Thresholds
@@ -22,7 +22,7 @@ SMALL = 2**15
 LARGE_NARROW = 2**17
 """From this size, a 16-bit tensor repays a histogram of its own."""
 _CELLS = 2**16
-_AHEAD = 32
+_AHEAD = max(32, 2 * cores())
 
 
 def _run(kernel: Any, *arguments: Any) -> np.ndarray:

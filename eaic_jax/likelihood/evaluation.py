@@ -184,8 +184,10 @@ class Evaluator:
                 )
             return some, np.asarray(self._sums(outputs, len(some), placed).totals)[: len(some)], placed.chunk.rows
 
+        # Whatever is under way when a variant is dropped was for nothing.
+        ahead = self._threads if np.isfinite(ceilings).any() else 0
         with progress("Sweeping", self.data.rows * len(totals)) as advance:
-            for some, more, rows in in_threads(evaluate, jobs() if len(totals) else (), self._threads):
+            for some, more, rows in in_threads(evaluate, jobs() if len(totals) else (), self._threads, ahead):
                 totals[some] += more
                 advance(rows * len(some))
         return totals[:, 0], totals[:, 1]

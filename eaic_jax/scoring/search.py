@@ -61,7 +61,8 @@ class _Search:
         ceilings = curve.fit.loss_at(floors) * (1 + _ROUNDING) + TIE if curve.model.family.bounded else math.inf
         ceilings = np.broadcast_to(ceilings, masks.shape)
         losses, alive = np.zeros(len(masks)), ~curve.removes_nothing[masks]
-        for evaluator in filter(None, (self._screen, curve.evaluator)):
+        screen = self._screen if np.isfinite(ceilings).any() else None
+        for evaluator in filter(None, (screen, curve.evaluator)):
             losses[alive] = evaluator.losses(curve.variants(masks[alive]), ceilings[alive])[0]
             alive &= losses <= ceilings
         self.log_likelihoods[masks[alive]] = curve.fit.log_likelihood(losses[alive])
@@ -73,8 +74,13 @@ class _Search:
         masks = np.arange(len(curve.mask_k_eff))
         if sample is None:
             return masks
-        loss = sample.losses(curve.variants(masks))[0] * len(fit.rows) / sample.data.rows
-        return np.argsort(akaike(curve.mask_k_eff, fit.log_likelihood(loss)))
+        estimates = np.full(len(masks), np.inf)
+        for some in np.array_split(masks, math.ceil(len(masks) / 4)):
+            if akaike(curve.mask_k_eff[some[0]], fit.log_likelihood(fit.loss)) > estimates.min():
+                break  # The rest would have to fit better than the unpruned model.
+            loss = sample.losses(curve.variants(some))[0] * len(fit.rows) / sample.data.rows
+            estimates[some] = akaike(curve.mask_k_eff[some], fit.log_likelihood(loss))
+        return np.argsort(estimates, kind="stable")
 
 
 def find_threshold(
