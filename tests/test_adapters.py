@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -130,6 +132,14 @@ def test_batch_statistics_are_refused_unless_the_batch_is_all_the_data():
     centred = eaic.from_function(lambda p, x: p * (x - x.mean()), jnp.ones(()), "gaussian")
     score = eaic.score(centred, eaic.Data(X[:, 0], X[:, 1]), batch_size=1000)
     assert score.log_likelihood == pytest.approx(oracles.gaussian(X[:, 0] - X[:, 0].mean(), X[:, 1]))
+
+
+def test_models_survive_pickling():
+    for model in (
+        eaic.from_function(nets.mlp, LAYERS, "categorical"),
+        eaic.from_nnx(nets.Regularized(nnx.Rngs(0)), "categorical"),
+    ):
+        assert eaic.score(pickle.loads(pickle.dumps(model)), DATA) == eaic.score(model, DATA)
 
 
 SCALE = {"by": 1.0}

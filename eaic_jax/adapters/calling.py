@@ -14,6 +14,7 @@ Call = Callable[[Any, Any, bool], Any]
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "eaic_jax")
 _MOST_PARTS = 256
+_NAMED = (types.ModuleType, type)
 _TRUE_IN_TRAINING = ("train", "training", "is_training")
 _FALSE_IN_TRAINING = ("deterministic", "use_running_average")
 
@@ -46,8 +47,10 @@ def surroundings(value: Any, depth: int = 4) -> Any:
     It is part of a forward's identity. Otherwise a model made after one of them changed would get the program
     that was compiled before.
     """
-    if depth == 0 or isinstance(value, types.ModuleType | type) or hasattr(value, "shape"):
+    if isinstance(value, int | float | str) or (hasattr(value, "shape") and not isinstance(value, _NAMED)):
         return value
+    if depth == 0 or isinstance(value, _NAMED):
+        return getattr(value, "__name__", None)  # Not the object, which may not pickle.
     if isinstance(value, types.FunctionType) and hasattr(value, "__wrapped__"):
         return surroundings(inspect.unwrap(value), depth)
     if isinstance(value, types.FunctionType):
@@ -66,7 +69,7 @@ def surroundings(value: Any, depth: int = 4) -> Any:
     elif hasattr(value, "__dict__") and type(value).__module__.partition(".")[0] not in _LIBRARIES:
         parts = [*vars(value).values(), type(value).__call__]
     else:
-        return value if isinstance(value, int | float | str) else None
+        return None
     return [surroundings(part, depth - 1) for part in parts]
 
 
