@@ -1,7 +1,7 @@
 """Some rows of data, checked and in one form."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,12 +32,24 @@ class Batch(NamedTuple):
     def rows(self) -> int:
         return len(self.y)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
+
     def take(self, index: Any) -> "Batch":
         return take_rows(self, index)
 
     def live_rows(self) -> np.ndarray:
         """The rows that hold an observation."""
         return np.flatnonzero((self.weights > 0).any(axis=tuple(range(1, self.y.ndim))))
+
+
+def numbered(batches: Iterable[Batch]) -> Iterator[tuple[int, Batch]]:
+    """Each batch with the number of its first row, for error messages."""
+    first_row = 0
+    for batch in batches:
+        yield first_row, batch
+        first_row += batch.rows
 
 
 def layout(batch: Batch) -> Any:

@@ -45,6 +45,16 @@ def non_negative(name: str, value: Any) -> float:
 
 
 @contextmanager
+def running_users_code(what: str) -> Iterator[None]:
+    try:
+        yield
+    except EAICError:
+        raise
+    except Exception as error:
+        raise EAICError(f"{what} failed with {type(error).__name__}: {error}") from error
+
+
+@contextmanager
 def concerning(subject: str) -> Iterator[None]:
     """Say which of several models or batches an error is about."""
     try:

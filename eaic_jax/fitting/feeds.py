@@ -70,7 +70,7 @@ class Feed:
             held = []
             for batch in alike:
                 held.append(batch)
-                small = sum(leaf.nbytes for leaf in jax.tree.leaves(batch)) * _RUN <= _MOST_RUN_BYTES
+                small = batch.nbytes * _RUN <= _MOST_RUN_BYTES
                 if len(held) == _RUN or not (small and self._looped):
                     yield held
                     held = []

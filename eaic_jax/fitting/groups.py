@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from eaic_jax.core.batch import Batch
+from eaic_jax.core.errors import running_users_code
 from eaic_jax.core.tracing import intermediates
 from eaic_jax.fitting import steps
 from eaic_jax.fitting.steps import Member, Recipe
-from eaic_jax.likelihood.chunks import running_users_code
 from eaic_jax.tensors.named import is_key
 
 _USABLE_SHARE = 0.8

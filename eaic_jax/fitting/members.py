@@ -9,15 +9,15 @@ import jax
 import numpy as np
 import optax
 
-from eaic_jax.core.batch import Batch
+from eaic_jax.core.batch import Batch, numbered
 from eaic_jax.core.data import Data
-from eaic_jax.core.errors import EAICError, concerning, whole_number
+from eaic_jax.core.errors import EAICError, concerning, running_users_code, whole_number
 from eaic_jax.core.model import Model, as_model
 from eaic_jax.core.penalty import Penalty
 from eaic_jax.counting.counts import count
 from eaic_jax.fitting.steps import Member, Recipe, batch_loss
 from eaic_jax.likelihood.checks import check_response
-from eaic_jax.likelihood.chunks import Chunker, running_users_code
+from eaic_jax.likelihood.chunks import Chunker
 
 MOST_MEMBERS = 2**16
 
@@ -86,10 +86,9 @@ def _is_factory(make_model: Any) -> bool:
 def check_fit(model: Model, data: Data) -> None:
     """Refuse, before any training, what scoring would refuse after it and can be seen without running."""
     count(model)
-    chunker, first_row = Chunker(model, data, 2, on_cpu=True), 0
-    for batch in data.batches():
+    chunker = Chunker(model, data, 2, on_cpu=True)
+    for first_row, batch in numbered(data.batches()):
         check_response(model.family, batch, chunker.plan(batch)[1], first_row)
-        first_row += batch.rows
 
 
 def _signature(tree: Any) -> Any:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from eaic_jax.core.batch import numbered
 from eaic_jax.core.data import Data, as_data
 from eaic_jax.core.devices import cores, devices_of
 from eaic_jax.core.errors import EAICError, whole_number
@@ -68,15 +69,10 @@ class _Trainer:
             record(self.histories, losses, params, grid)
             groups = [group for group in groups if not all(self.histories[name].broken for name in group.names)]
             if epoch == 0 and all(self.histories[name].broken for name in losses):
-                self._blame_inputs()
+                for first_row, batch in numbered(self.data.batches()):
+                    check_inputs(batch, first_row)
             if not groups:
                 return
-
-    def _blame_inputs(self) -> None:
-        first_row = 0
-        for batch in self.data.batches():
-            check_inputs(batch, first_row)
-            first_row += batch.rows
 
     def models(self, group: Group) -> Iterator[tuple[str, Model]]:
         """The trained arrays go back to where the untrained ones were, while there is room."""

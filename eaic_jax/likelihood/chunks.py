@@ -4,17 +4,17 @@ import functools
 import itertools
 import math
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from eaic_jax.core.batch import Batch, join, layout
+from eaic_jax.core.batch import Batch, join, layout, numbered
 from eaic_jax.core.data import Data
 from eaic_jax.core.devices import next_power_of_two
-from eaic_jax.core.errors import EAICError
+from eaic_jax.core.errors import EAICError, running_users_code
 from eaic_jax.core.model import Model
 from eaic_jax.core.tracing import equations, intermediates, with_rows
 from eaic_jax.likelihood import kernels
@@ -29,16 +29,6 @@ _ACCELERATOR_VALUES = 2**26
 
 def _shapes(x: Any) -> Any:
     return jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", x)
-
-
-@contextmanager
-def running_users_code(what: str) -> Iterator[None]:
-    try:
-        yield
-    except EAICError:
-        raise
-    except Exception as error:
-        raise EAICError(f"{what} failed with {type(error).__name__}: {error}") from error
 
 
 def _trace(model: Model, x: Any) -> Any:
@@ -174,9 +164,8 @@ class Chunker:
         return self._plans[key]
 
     def __call__(self) -> Generator[Chunk, None, None]:
-        first_row = 0
         with closing(self._data.batches()) as batches:
-            for batch in self._joined(batches):
+            for first_row, batch in numbered(self._joined(batches)):
                 size, shape = self.plan(batch)
                 if not self._checked:
                     check_response(self._model.family, batch, shape, first_row)
@@ -187,4 +176,3 @@ class Chunker:
                         with jax.enable_x64(self._float64):
                             padded = padded._replace(x=in_models_precision(self._model, padded.x))
                         yield Chunk(padded, first_row + start, min(size, batch.rows - start), shape)
-                first_row += batch.rows

@@ -11,11 +11,11 @@ import numpy as np
 from eaic_jax.core.batch import Batch, take_rows
 from eaic_jax.core.data import Data
 from eaic_jax.core.devices import cores, devices_of, host_device, in_threads
-from eaic_jax.core.errors import whole_number
+from eaic_jax.core.errors import running_users_code, whole_number
 from eaic_jax.core.model import Model
 from eaic_jax.core.progress import progress
 from eaic_jax.likelihood import checks, kernels
-from eaic_jax.likelihood.chunks import Chunk, Chunker, running_users_code
+from eaic_jax.likelihood.chunks import Chunk, Chunker
 from eaic_jax.likelihood.fit import Fit
 
 MOST_VARIANTS_PER_CALL = 16
@@ -74,7 +74,7 @@ class Evaluator:
     def keep_chunks(self) -> None:
         """Hold a modest data set on the device, for the passes to come."""
         batch = self.data.in_memory
-        if batch and sum(leaf.nbytes for leaf in jax.tree.leaves(batch)) <= _MOST_KEPT_BYTES:
+        if batch and batch.nbytes <= _MOST_KEPT_BYTES:
             self._kept = list(self._placed())
 
     def _output(self, x: Any, seed: int = 0) -> jax.Array:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from eaic_jax.core.display import Result, Table, frame
@@ -13,7 +12,7 @@ from eaic_jax.core.errors import EAICError
 from eaic_jax.core.model import Model, as_model
 from eaic_jax.counting.counts import count_tensors
 from eaic_jax.counting.grid import make_grid
-from eaic_jax.scoring.masks import Measures, keeps, make_variants
+from eaic_jax.scoring.masks import Measures, keeps, make_variants, masked
 from eaic_jax.tensors.named import named_tensors
 from eaic_jax.tensors.selection import Patterns
 
@@ -60,10 +59,9 @@ class Row(Result):
 
 @jax.jit
 def _apply(leaves: list[Any], measures: Measures, limits: jax.Array) -> dict[int, Any]:
-    return {
-        position: (jnp.where(keep, leaves[position], jnp.zeros_like(leaves[position])), keep.sum())
-        for position, keep in keeps(leaves, measures, limits).items()
-    }
+    """Each pruned leaf as a sweep evaluates it, and how many of its values are kept."""
+    left = masked(leaves, measures, limits)
+    return {position: (left[position], keep.sum()) for position, keep in keeps(leaves, measures, limits).items()}
 
 
 def _pruned(model: Model, rule: Rule) -> tuple[Model, int]:
