@@ -15,16 +15,20 @@ DENSE_GRID = np.geomspace(1e-3, 3, 100_000)
 BLOCK = 2**17
 
 
-def transformer(size, width, dtype):
+def transformer(size, width, dtype, seed=0):
     """A GPT's tensors, with an embedding that brings the total to exactly `size`."""
     layer = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
     layer += [(3 * width,), (width,), (4 * width,), (width,), (width,), (width,)]
     shapes = layer * int(0.7 * size / (12 * width**2))
     rows, rest = divmod(size - sum(np.prod(shape) for shape in shapes), width)
-    arrays = [np.empty(shape, dtype) for shape in [*shapes, (rows, width), (rest,)]]
+    return filled([*shapes, (rows, width), (rest,)], dtype, seed, width)
+
+
+def filled(shapes, dtype, seed, width=None):
+    arrays = [np.empty(shape, dtype) for shape in shapes]
 
     def fill(number, block):
-        values = np.random.default_rng(number).standard_normal(len(block), np.float32)
+        values = np.random.default_rng(number + (seed << 32)).standard_normal(len(block), np.float32)
         # The shortest vectors stand for normalization scales, which lie near 1.
         block[:] = values * np.float32(0.02 * (1 + number % 3)) + (len(block) == width)
 

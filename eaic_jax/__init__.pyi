@@ -2,6 +2,10 @@ from . import ops as ops
 from .adapters.function import from_function as from_function
 from .adapters.linen import from_linen as from_linen
 from .adapters.nnx import from_nnx as from_nnx
+from .auditing.audit_results import Audit as Audit
+from .auditing.audits import audit as audit
+from .auditing.diff_results import Diff as Diff
+from .auditing.diffs import diff as diff
 from .core.data import Data as Data
 from .core.errors import EAICError as EAICError
 from .core.family import Family as Family
@@ -14,7 +18,10 @@ from .fitting.penalties import L2 as L2
 from .fitting.penalties import ElasticNet as ElasticNet
 from .fitting.penalties import GroupLasso as GroupLasso
 from .fitting.population import Population as Population
+from .fitting.storage import load as load
+from .fitting.storage import save as save
 from .fitting.training import train as train
+from .report.page import write_html as write_html
 from .report.plots import plot as plot
 from .scoring.comparison import compare as compare
 from .scoring.pruning import Row as Row
@@ -25,4 +32,4 @@ from .scoring.search import find_threshold as find_threshold
 from .scoring.sweep_results import Sweep as Sweep
 from .scoring.sweep_results import Sweeps as Sweeps
 from .scoring.sweeping import sweep as sweep
-from .tensors.named import parameters as parameters
+from .tensors.sources import parameters as parameters

@@ -1,3 +1,3 @@
-from eaic_jax.cli.app import main
+from eaic_jax.cli.app import run
 
-main()
+run()

@@ -6,20 +6,6 @@ import sys
 import numpy as np
 import pytest
 
-from eaic_jax.cli.app import main
-
-
-@pytest.fixture
-def eaic(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["eaic", *map(str, arguments)])
-        monkeypatch.setattr(sys, "excepthook", sys.excepthook)
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
-
 
 def test_the_demo(tmp_path):
     done = subprocess.run(
@@ -38,12 +24,12 @@ def test_the_demo(tmp_path):
     assert sorted(path.stem for path in (tmp_path / "new").glob("*.png")) == ["ranking", "sweep", "sweeps", "training"]
 
 
-def test_the_demos_table(eaic, monkeypatch, tmp_path):
+def test_the_demos_table(command, monkeypatch, tmp_path):
     from eaic_jax.experiments import demo
 
     monkeypatch.setattr(demo, "EPOCHS", 2)
     monkeypatch.setattr(demo, "STRENGTHS", (0.1,))
-    status, out, _ = eaic("demo", "--out", tmp_path)
+    status, out, _ = command("demo", "--out", tmp_path)
     assert status == 0
     assert all(word in out for word in ("L1(0.1), seed 1", "test_mse", "Kendall", "safe", "lowest"))
 
@@ -57,9 +43,9 @@ def digits(path, pixels=lambda x: x, **changes):
     return path
 
 
-def test_reproduce_mnist_in_each_format_however_the_pixels_are_stored(eaic, tmp_path):
+def test_reproduce_mnist_in_each_format_however_the_pixels_are_stored(command, tmp_path):
     def run(path, style):
-        status, out, _ = eaic("reproduce", "mnist", "--data", path, "--epochs", 1, "--seeds", 2, "--format", style)
+        status, out, _ = command("reproduce", "mnist", "--data", path, "--epochs", 1, "--seeds", 2, "--format", style)
         assert status == 0
         return out
 
@@ -97,14 +83,14 @@ def written(path, content):
         (lambda path: digits(path, y_train=np.full(128, 10)), "out of range"),
     ],
 )
-def test_a_bad_file_is_a_short_message_and_status_2(eaic, tmp_path, make, message):
-    status, out, error = eaic("reproduce", "mnist", "--data", make(tmp_path / "bad.npz"))
+def test_a_bad_file_is_a_short_message_and_status_2(command, tmp_path, make, message):
+    status, out, error = command("reproduce", "mnist", "--data", make(tmp_path / "bad.npz"))
     assert (status, out) == (2, "")
     assert message in error
     assert len(error.splitlines()) == 1
 
 
-def test_a_folder_that_cannot_be_made(eaic, tmp_path):
-    status, _, error = eaic("demo", "--out", written(tmp_path / "file", b"") / "plots")
+def test_a_folder_that_cannot_be_made(command, tmp_path):
+    status, _, error = command("demo", "--out", written(tmp_path / "file", b"") / "plots")
     assert status == 2
     assert "Not a directory" in error

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eaic_jax as eaic
-from eaic_jax.core.devices import cores
+from eaic_jax.core.threads import cores
 from tests import oracles
 
 DTYPES = [np.float64, np.float32, jnp.bfloat16, np.float16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e4m3fnuz]

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import eaic_jax as eaic
-from eaic_jax.counting import bits, device_kernels, host_kernels
+from eaic_jax.counting import device_kernels, host_kernels, limits
 from tests import oracles
 
-LOOKUP = bits.make_lookup(bits.limit_bits(np.linspace(0, 1, 1000), np.dtype("f")))
+LOOKUP = limits.make_lookup(limits.limit_bits(np.linspace(0, 1, 1000), np.dtype("f")))
 
 
 def exported(kernel, platform, *arguments):

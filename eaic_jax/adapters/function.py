@@ -12,6 +12,7 @@ from eaic_jax.core.errors import EAICError
 from eaic_jax.core.family import Family, as_family
 from eaic_jax.core.model import Forward, Model
 from eaic_jax.tensors import holders
+from eaic_jax.tensors.chosen import KNOWN_COLLECTIONS
 from eaic_jax.tensors.named import is_parameter, named_tensors
 
 
@@ -55,7 +56,7 @@ def from_function(apply: Callable[..., Any], params: Any, family: str | Family) 
         raise EAICError("params holds tied NNX parameters, which a pytree would untie. Use from_nnx.")
     beside = holders.split(params)[1] if holders.is_linen_variables(params) else {}
     for name, tree in beside.items():
-        if name not in holders.KNOWN_COLLECTIONS and any(map(is_parameter, jax.tree.leaves(tree))):
+        if name not in KNOWN_COLLECTIONS and any(map(is_parameter, jax.tree.leaves(tree))):
             raise EAICError(
                 f"{name!r} lies beside 'params', so it may be state or more parameters. "
                 "For Linen variables use from_linen; otherwise rename the key 'params'."

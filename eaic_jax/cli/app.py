@@ -1,12 +1,14 @@
 """The `eaic` command. Each command imports what it needs, so that `eaic --help` starts without JAX."""
 
-import enum
+import gc
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from eaic_jax.cli import checkpoints
+from eaic_jax.cli.output import Format, FormatOption, show
 from eaic_jax.core.errors import EAICError
 
 app = typer.Typer(
@@ -21,20 +23,8 @@ reproduce = typer.Typer(
 app.add_typer(reproduce, name="reproduce")
 
 
-class Format(enum.StrEnum):
-    table = "table"
-    json = "json"
-    csv = "csv"
-
-
-FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
-
-
-def _show(result: Any, style: Format) -> None:
-    from eaic_jax.report import formats
-
-    writers = {Format.json: formats.as_json, Format.csv: formats.as_csv}
-    print(writers[style](result.to_frame()) if style in writers else result)
+app.command()(checkpoints.audit)
+app.command()(checkpoints.diff)
 
 
 @app.command()
@@ -48,7 +38,7 @@ def demo(
 
     out.mkdir(parents=True, exist_ok=True)
     result = run_demo()
-    _show(result, style)
+    show(result, style)
     for name, plotted in result.plots().items():
         plot(plotted).savefig(out / f"{name}.png")
     print(f"Wrote {', '.join(f'{name}.png' for name in result.plots())} to {out}", file=sys.stderr)
@@ -65,12 +55,24 @@ def mnist(
     from eaic_jax.experiments.mnist import reproduce_mnist
 
     result = reproduce_mnist(data, seeds, epochs)
-    _show(result, style)
+    show(result, style)
 
 
 def main() -> None:
     try:
         app(prog_name="eaic")
     except (EAICError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        from eaic_jax.core.display import printable
+
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+
+
+def run() -> None:
+    """`main`, for a process that does nothing else."""
+    # Imports make many objects and no garbage. Searching them, now and at exit, takes a fifth of a short run.
+    gc.set_threshold(200_000)
+    try:
+        main()
+    finally:
+        gc.freeze()

@@ -1,22 +1,10 @@
-"""Where arrays lie, and how independent compiled calls share the cores."""
+"""Where arrays lie."""
 
 import functools
-import itertools
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
-
-Job = TypeVar("Job")
-Done = TypeVar("Done")
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache
@@ -32,41 +20,3 @@ def devices_of(tree: Any) -> list[Any]:
     """The devices that hold a tree's JAX arrays, or else the one that JAX would put them on."""
     held = {d for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array) for d in leaf.devices()}
     return list(held or jax.device_put(np.int8(0)).devices())
-
-
-def next_power_of_two(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    # The spare threads cover the moments in which the others wait for the interpreter.
-    return ThreadPoolExecutor(cores() + 2, thread_name_prefix="eaic")
-
-
-def in_threads(
-    work: Callable[[Job], Done], jobs: Iterable[Job], threads: int | None = None, ahead: int = 0
-) -> Iterator[Done]:
-    """`map` on a thread per core, drawing only a few jobs ahead of the results.
-
-    On a CPU, independent compiled calls beat both vmap and XLA's own threading. JAX's context managers are
-    per thread, so `work` enters those that it needs. Where jobs and results are small, a large `ahead` keeps
-    the threads from waiting for the consumer.
-    """
-    threads = threads or cores()
-    jobs = iter(jobs)
-    first = list(itertools.islice(jobs, 2))
-    jobs = itertools.chain(first, jobs)
-    if threads == 1 or len(first) < 2:
-        yield from map(work, jobs)
-        return
-    running = deque()
-    try:
-        for job in jobs:
-            running.append(_pool().submit(work, job))
-            if len(running) > (ahead or 2 * threads):
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        wait([future for future in running if not future.cancel()])

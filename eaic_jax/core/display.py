@@ -1,12 +1,13 @@
 """Results that print as tables, in a terminal and in a notebook."""
 
+import dataclasses
 import html
 import math
 import numbers
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -18,12 +19,38 @@ Member = TypeVar("Member")
 MOST_ROWS = 60
 
 
-class Table(NamedTuple):
+@dataclasses.dataclass(frozen=True, repr=False)
+class Table:
     """What a result shows. Columns that are None, or hold nothing, are left out."""
 
     title: str
     columns: Columns
     notes: Sequence[str] = ()
+    whole: bool = False
+    """Otherwise a long table loses its middle."""
+
+    def __repr__(self) -> str:
+        from rich.cells import cell_len
+
+        padded = []
+        for cells, is_text in laid_out(self):
+            width = max(map(cell_len, cells))
+            gaps = [" " * (width - cell_len(cell)) for cell in cells]
+            column = [cell + gap if is_text else gap + cell for cell, gap in zip(cells, gaps, strict=True)]
+            padded.append([column[0], "-" * width, *column[1:]])
+        rows = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+        notes = [
+            textwrap.fill(printable(note), 100, subsequent_indent="  " * note.startswith("- "), break_on_hyphens=False)
+            for note in self.notes
+        ]
+        return "\n".join([printable(self.title), *rows, *notes])
+
+    def _repr_html_(self) -> str:
+        lines = [f"<p><b>{html.escape(self.title)}</b></p><table>"]
+        for number, row in enumerate(zip(*(cells for cells, _ in laid_out(self)), strict=True)):
+            tag = "td" if number else "th"
+            lines.append("<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>")
+        return "".join([*lines, "</table>", *(f"<p>{html.escape(note)}</p>" for note in self.notes)])
 
 
 def read_only(array: Any) -> np.ndarray:
@@ -41,7 +68,12 @@ def frame(columns: Columns, index: str | None = None) -> "pd.DataFrame":
 
 def printable(text: str) -> str:
     """Users' text with its control characters spelled out, so that it can't steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def shortened(text: str, most: int) -> str:
+    """Without its middle, if it is too long. The end of a name says more than its start."""
+    return text if len(text) <= most else f"{text[: most // 3]}...{text[most // 3 + 3 - most :]}"
 
 
 def _missing(value: Any) -> bool:
@@ -69,42 +101,19 @@ def _cells(name: str, values: Sequence[Any]) -> list[str]:
     return [cell(value) for value in values]
 
 
-def _laid_out(columns: Columns) -> Iterator[tuple[list[str], bool]]:
-    """Each column's header and cells, and whether it is text. A long table loses its middle."""
+def laid_out(table: Table) -> Iterator[tuple[list[str], bool]]:
+    """Each column's header and cells, and whether it is text."""
     half = MOST_ROWS // 2
-    for name, values in columns.items():
+    for name, values in table.columns.items():
         if values is None:
             continue
-        cut = len(values) > MOST_ROWS
+        cut = len(values) > MOST_ROWS and not table.whole
         values = [*values[:half], *values[-half:]] if cut else values
         values = [v.item() if isinstance(v, np.generic) else v for v in values]
         if not all(map(_missing, values)):
             cells = _cells(name, values)
             cells = [*cells[:half], "...", *cells[half:]] if cut else cells
             yield [printable(name), *cells], any(isinstance(v, str) for v in values)
-
-
-def _as_text(table: Table) -> str:
-    from rich.cells import cell_len
-
-    padded = []
-    for cells, is_text in _laid_out(table.columns):
-        width = max(map(cell_len, cells))
-        gaps = [" " * (width - cell_len(cell)) for cell in cells]
-        column = [cell + gap if is_text else gap + cell for cell, gap in zip(cells, gaps, strict=True)]
-        padded.append([column[0], "-" * width, *column[1:]])
-    rows = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
-    notes = [textwrap.fill(printable(note), 100) for note in table.notes]
-    return "\n".join([printable(table.title), *rows, *notes])
-
-
-def _as_html(table: Table) -> str:
-    rows = zip(*(cells for cells, _ in _laid_out(table.columns)), strict=True)
-    lines = [f"<p><b>{html.escape(table.title)}</b></p><table>"]
-    for number, row in enumerate(rows):
-        tag = "td" if number else "th"
-        lines.append("<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>")
-    return "".join([*lines, "</table>", *(f"<p>{html.escape(note)}</p>" for note in table.notes)])
 
 
 class Result(ABC):
@@ -117,10 +126,10 @@ class Result(ABC):
     def to_frame(self) -> "pd.DataFrame": ...
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(_as_text, self._tables()))
+        return "\n\n".join(map(repr, self._tables()))
 
     def _repr_html_(self) -> str:
-        return "".join(map(_as_html, self._tables()))
+        return "".join(map(Table._repr_html_, self._tables()))
 
 
 class ResultMapping(Result, Mapping[str, Member]):

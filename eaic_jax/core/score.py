@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from eaic_jax.core.display import Result, Table, frame
-from eaic_jax.core.observations import Observations
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from eaic_jax.core.observations import Observations
 
 CRITERIA = ("aic", "aicc", "bic", "eaic")
 TIE = 1e-6
@@ -45,7 +46,7 @@ class Score(Result):
     dispersion: float | None
     flag: str | None
     """Why this model can't win a comparison."""
-    observations: Observations = dataclasses.field(compare=False)
+    observations: "Observations" = dataclasses.field(compare=False)
     pointwise: np.ndarray = dataclasses.field(compare=False)
     """The log-likelihood of each row that has an observation."""
 

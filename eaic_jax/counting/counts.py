@@ -3,23 +3,37 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from eaic_jax.core.display import Result, Table, frame, read_only
-from eaic_jax.core.errors import EAICError
+from eaic_jax.core.errors import EAICError, some_of
 from eaic_jax.counting.counter import Census, NotFinite, take_census
 from eaic_jax.counting.grid import Grid, make_grid
-from eaic_jax.tensors.named import Tensors, named_tensors, names_at
+from eaic_jax.tensors.chosen import Tensors
 from eaic_jax.tensors.selection import Patterns
+from eaic_jax.tensors.sources import tensors_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
 MOST_CELLS = 2**27
 """Tensors x thresholds in a per-tensor result."""
+
+
+def check_cells(tensors: int, thresholds: int) -> None:
+    if tensors * thresholds > MOST_CELLS:
+        raise EAICError(
+            f"{tensors:,} tensors x {thresholds:,} thresholds is over the limit of {MOST_CELLS:,} "
+            "counts. Use a coarser grid, or include= fewer tensors."
+        )
+
+
+def gaussian_share(r: np.ndarray) -> np.ndarray:
+    """The share of a centred Gaussian that lies within r sigma of zero."""
+    return np.fromiter(map(math.erf, np.ravel(r / math.sqrt(2)).data), float, np.size(r)).reshape(np.shape(r))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -33,8 +47,7 @@ class Counts(Result):
     _excluded: dict[str, str]
     _grid: Grid
     _census: Census
-    _structure: Any
-    _positions: Sequence[int]
+    _make_names: Callable[[], list[str]]
 
     @property
     def h(self) -> np.ndarray | None:
@@ -44,13 +57,12 @@ class Counts(Result):
     @property
     def r(self) -> np.ndarray:
         """h in units of sigma. NaN where h was given and sigma is 0."""
-        with np.errstate(over="ignore"):
-            return read_only(self._grid.values / (1 if self._grid.relative else self.sigma or math.nan))
+        return read_only(self._grid.ratios(self.sigma))
 
     @property
     def gaussian_share(self) -> np.ndarray:
         """The share of a centred Gaussian with this sigma that lies at or below each threshold."""
-        return read_only(np.vectorize(math.erf, otypes=[float])(self.r / math.sqrt(2)))
+        return read_only(gaussian_share(self.r))
 
     @property
     def excluded(self) -> Mapping[str, str]:
@@ -60,7 +72,7 @@ class Counts(Result):
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
         """The tensors, in the order of the `tensor_` fields."""
-        return tuple(names_at(self._structure, self._positions))
+        return tuple(self._make_names())
 
     @property
     def tensor_k(self) -> np.ndarray:
@@ -75,17 +87,13 @@ class Counts(Result):
         """A row for each tensor."""
         if self._grid.per_tensor:
             return read_only(self._grid.thresholds(self.tensor_sigma))
-        return np.broadcast_to(self._grid.thresholds(self.sigma), (len(self._positions), *self.k_eff.shape))
+        return np.broadcast_to(self._grid.thresholds(self.sigma), (len(self.tensor_k), *self.k_eff.shape))
 
     @functools.cached_property
     def tensor_k_eff(self) -> np.ndarray:
         """A row for each tensor."""
-        tensors = len(self._positions)
-        if tensors * self.k_eff.size > MOST_CELLS:
-            raise EAICError(
-                f"{tensors:,} tensors x {self.k_eff.size:,} thresholds is over the limit of {MOST_CELLS:,} "
-                "counts. Use a coarser grid, or include= fewer tensors."
-            )
+        tensors = len(self.tensor_k)
+        check_cells(tensors, self.k_eff.size)
         return read_only(self._census.k_eff(np.arange(tensors)))
 
     def to_frame(self) -> "pd.DataFrame":
@@ -113,24 +121,23 @@ class Counts(Result):
         if self._excluded:
             notes.append(f"Left out: {len(self._excluded):,} other leaves, listed in .excluded.")
         sigma = "per tensor" if self._grid.per_tensor else f"= {self.sigma:.6g}"
-        return [Table(f"k = {self.k:,} in {len(self._positions):,} tensors, sigma {sigma}", columns, notes)]
+        return [Table(f"k = {self.k:,} in {len(self.tensor_k):,} tensors, sigma {sigma}", columns, notes)]
 
 
-def count_tensors(tensors: Tensors, grid: Grid, what: str = "parameters") -> Counts:
+def count_tensors(tensors: Tensors, grid: Grid, what: str = "parameters", extra_r: Any = ()) -> Counts:
     together = np.zeros(len(tensors.arrays), np.intp)
     try:
-        census = take_census(tensors.arrays, grid, np.arange(len(together)) if grid.per_tensor else together)
+        pools = np.arange(len(together)) if grid.per_tensor else together
+        census = take_census(tensors.arrays, grid, pools, extra_r)
     except NotFinite as error:
         names = tensors.names
-        listed = ", ".join(repr(names[tensor]) for tensor in error.tensors[:5])
-        more = f" and {len(error.tensors) - 5:,} more" if len(error.tensors) > 5 else ""
         raise EAICError(
-            f"NaN or infinite {what} in {listed}{more}. "
+            f"NaN or infinite {what} in {some_of([names[tensor] for tensor in error.tensors])}. "
             "If training diverged, lower the learning rate; to count the other tensors, use exclude=."
         ) from None
     whole = census.moments.pooled(together, 1)
     k, sigma, k_eff = int(whole.size[0]), float(whole.sigma[0]), read_only(census.k_eff(together)[0])
-    return Counts(k, sigma, k_eff, tensors.excluded, grid, census, tensors.structure, tensors.positions)
+    return Counts(k, sigma, k_eff, tensors.excluded, grid, census, tensors.make_names)
 
 
 def count(
@@ -145,7 +152,8 @@ def count(
     """Count the parameters with `abs(theta) > h`, exactly as a float64 comparison would.
 
     Args:
-        params: A pytree of JAX or NumPy arrays, an NNX module, Linen variables, a TrainState or a Model.
+        params: A pytree of JAX or NumPy arrays, an NNX module, Linen variables, a TrainState, a Model,
+            or the path of a checkpoint.
         r: Thresholds in units of sigma: a number, or an array in any order. The default is 0.1.
         h: Thresholds given directly, in place of r.
         sigma: "global" pools all the parameters; "tensor" scales r by each tensor's own spread.
@@ -156,4 +164,4 @@ def count(
     array([2, 1])
     """
     grid = make_grid(r, h, sigma)
-    return count_tensors(named_tensors(params, include, exclude), grid)
+    return count_tensors(tensors_of(params, include, exclude), grid)

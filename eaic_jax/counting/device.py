@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from eaic_jax.core.devices import in_threads, next_power_of_two
+from eaic_jax.core.shapes import next_power_of_two
+from eaic_jax.core.threads import in_threads
 from eaic_jax.counting import device_kernels, moments, tally
-from eaic_jax.counting.bits import wide_type
-from eaic_jax.counting.method import FEW, Method, Thresholds
+from eaic_jax.counting.limits import wide_type
+from eaic_jax.counting.method import FEW, Method, Piece, Thresholds
 from eaic_jax.counting.moments import Moments
-from eaic_jax.counting.pieces import Piece
 from eaic_jax.counting.tally import Block
 
 WORTH_A_PROGRAM = 2**18

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from eaic_jax.core.devices import next_power_of_two
-from eaic_jax.counting.bits import Table, add_ones, bin_of, magnitude_bits, sum_together, widen
-from eaic_jax.counting.pieces import windows
+from eaic_jax.core.shapes import next_power_of_two, windows
+from eaic_jax.counting.bits import add_ones, bin_of, magnitude_bits, sum_together, widen
+from eaic_jax.counting.limits import Table
 
 WINDOW = 2**28
 """Values per reduction, which keeps every index and count within int32."""

@@ -28,6 +28,11 @@ class Grid:
         with np.errstate(over="ignore", under="ignore"):
             return np.asarray(np.multiply.outer(sigma, values))
 
+    def ratios(self, sigma: float) -> np.ndarray:
+        """The thresholds in units of sigma. NaN where h was given and sigma is 0."""
+        with np.errstate(over="ignore"):
+            return np.asarray(self.values / (1 if self.relative else sigma or np.nan))
+
     def single(self, verb: str) -> "Grid":
         if self.values.size != 1:
             raise EAICError(f"{verb} takes one threshold, but got {self.values.size}. For a grid, use sweep.")

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from eaic_jax.counting.bits import Table, add_ones, bin_of, magnitude_bits, sum_together
+from eaic_jax.counting.bits import add_ones, bin_of, magnitude_bits, sum_together
+from eaic_jax.counting.limits import Table
+from eaic_jax.counting.sheets import BLOCK_ROWS, ROW
 
-ROW = 256
-BLOCK_ROWS = 64
 _SPARE_CELLS = 16
 _SPARE_CODE = 0x7FF0  # NaN in both float16 and bfloat16.
 _LANE = 32  # XLA unrolls and vectorizes a float sum of this length; a longer one runs serially.

@@ -6,15 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
-from eaic_jax.counting.bits import Lookup, limit_bits, make_lookup
 from eaic_jax.counting.grid import Grid
+from eaic_jax.counting.limits import Lookup, limit_bits, make_lookup
 from eaic_jax.counting.moments import Moments
-from eaic_jax.counting.pieces import Piece
 from eaic_jax.counting.tally import Block
 
+Piece = tuple[int, Any]
+"""The number of a tensor, and some of its values."""
+AHEAD = 32
+"""Jobs in flight. Each may hold a few megabytes that were read from a file."""
 FEW = 8
 """Up to this many thresholds, comparing with each beats a histogram."""
 
@@ -41,6 +43,8 @@ class Thresholds:
         return self._grid.thresholds(self._sigmas[pool], self._ascending)
 
     def _lookup(self, pool: int, dtype: np.dtype, device: Any) -> Lookup:
+        import jax
+
         lookup = make_lookup(limit_bits(self.of_pool(pool), dtype))
         with jax.enable_x64(True):
             return lookup._replace(table=jax.device_put(lookup.table, device))

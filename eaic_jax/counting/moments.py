@@ -5,12 +5,13 @@ squares leave the range of their type, the tensor is measured again on the host.
 extended precision, so that a sigma which is a round number comes out as one.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from eaic_jax.counting.pieces import windows
+from eaic_jax.core.shapes import windows
+from eaic_jax.tensors.stored import Stored
 
 _EXTENDED = np.longdouble
 _WORST_CANCELLATION = 64
@@ -60,12 +61,18 @@ def _of_block(block: Any) -> tuple[Any, Any, Any]:
     return of_histogram(np.asarray(block).astype(_EXTENDED).ravel(), np.ones(block.size, np.int8))
 
 
+def _fetched(array: Any) -> Iterator[np.ndarray]:
+    """On the host, a few megabytes at a time."""
+    most = 64 * _BLOCK
+    parts = array.parts(most) if type(array) is Stored else (array[window] for window in windows(array.shape, most))
+    return map(np.asarray, parts)
+
+
 def careful(array: Any) -> tuple[Any, Any, Any]:
     """The moments of any array, however badly scaled, a block at a time."""
     if array.size <= _BLOCK:
         return _of_block(array)
-    parts = (np.asarray(array[window]) for window in windows(array.shape, 64 * _BLOCK))
-    blocks = stack(_of_block(part[window]) for part in parts for window in windows(part.shape, _BLOCK))
+    blocks = stack(_of_block(part[window]) for part in _fetched(array) for window in windows(part.shape, _BLOCK))
     size, mean, spread = blocks.pooled(np.zeros(len(blocks.size), int), 1)
     return size[0], mean[0], spread[0]
 
@@ -82,6 +89,8 @@ def from_sums(arrays: list[Any], sums: np.ndarray, smallest_square: float, all_z
     trusted = np.isfinite(spread) & (spread * _WORST_CANCELLATION > squares)
     trusted &= squares > size * _EXTENDED(smallest_square) * 2**50
     for i in np.flatnonzero(~trusted):
-        if squares[i] != 0 or (arrays[i].any() if all_zero is None else not all_zero[i]):
+        if squares[i] != 0 or (
+            any(part.any() for part in _fetched(arrays[i])) if all_zero is None else not all_zero[i]
+        ):
             _, mean[i], spread[i] = careful(arrays[i])
     return Moments(size, mean, spread)

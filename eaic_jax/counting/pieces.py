@@ -1,7 +1,6 @@
 """Tensors cut into pieces that lie in one place, without copying them."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,23 +8,8 @@ import numpy as np
 from jax.core import Tracer
 
 from eaic_jax.core.errors import EAICError
-
-Piece = tuple[int, Any]
-"""The number of a tensor, and some of its values."""
-
-
-def windows(shape: tuple[int, ...], most: int) -> Iterator[tuple[slice, ...]]:
-    """Indices that cut an array along its leading axes into parts of at most `most` values."""
-    inner = math.prod(shape[1:])
-    if math.prod(shape) <= most:
-        yield ()
-    elif inner <= most:
-        for start in range(0, shape[0], most // inner):
-            yield (slice(start, min(start + most // inner, shape[0])),)
-    else:
-        for row in range(shape[0]):
-            for window in windows(shape[1:], most):
-                yield (slice(row, row + 1), *window)
+from eaic_jax.counting.method import Piece
+from eaic_jax.tensors.stored import Stored
 
 
 def is_accelerator(device: Any) -> bool:
@@ -47,6 +31,9 @@ def locate(arrays: Sequence[Any]) -> tuple[list[Piece], list[Piece]]:
     nowhere_else = jax.device_count() == 1 and not is_accelerator(jax.devices()[0])
     try:
         for number, array in enumerate(arrays):
+            if type(array) is Stored:
+                on_host.append((number, array))
+                continue
             if nowhere_else or isinstance(array, np.ndarray | np.generic | Tracer):
                 on_host.append((number, np.asarray(array)))
                 continue

@@ -3,13 +3,16 @@
 import functools
 import threading
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from eaic_jax.counting.host_kernels import BLOCK_ROWS, ROW
-from eaic_jax.counting.pieces import Piece, windows
+from eaic_jax.core.shapes import windows
+from eaic_jax.counting.method import Piece
+from eaic_jax.tensors.stored import Stored, as_stored
 
+ROW = 256
+BLOCK_ROWS = 64
 SHEET_BYTES = 2**22
 _ALIGNMENT = 64  # JAX copies an array that isn't aligned to this.
 _staging = threading.local()
@@ -41,7 +44,7 @@ class Sheet(NamedTuple):
 
     dtype: np.dtype
     owners: list[int]
-    parts: list[np.ndarray]
+    parts: list[Any]
     rows: list[int]
 
     @property
@@ -53,13 +56,20 @@ class Sheet(NamedTuple):
 
         The rest of the last block is zero, and rows after that hold anything.
         """
-        first = self.parts[0]
-        if first.nbytes == SHEET_BYTES and first.dtype == self.dtype and first.flags.c_contiguous:
+        first: Any = self.parts[0]
+        whole = isinstance(first, np.ndarray) and first.nbytes == SHEET_BYTES
+        if whole and first.dtype == self.dtype and first.flags.c_contiguous:
             return first.reshape(-1, ROW)
-        buffer, paddings = _staging_buffer("values").view(self.dtype), _paddings(self.dtype)
-        padded = [array for part in self.parts for array in (part, paddings[part.size % ROW])]
-        used = sum(self.rows) * ROW
-        np.concatenate(padded, axis=None, out=buffer[:used], casting="unsafe")
+        buffer, used = _staging_buffer("values").view(self.dtype), sum(self.rows) * ROW
+        if type(self.parts[0]) is Stored:  # Read straight into place.
+            for part, rows, end in zip(self.parts, self.rows, np.cumsum(self.rows) * ROW, strict=True):
+                place = buffer[end - rows * ROW : end]
+                as_stored(part).read_into(0, place[: part.size])
+                place[part.size :] = 0
+        else:
+            paddings = _paddings(self.dtype)
+            padded = [array for part in self.parts for array in (part, paddings[part.size % ROW])]
+            np.concatenate(padded, axis=None, out=buffer[:used], casting="unsafe")
         buffer[used : int(self.blocks) * BLOCK_ROWS * ROW] = 0
         return buffer.reshape(-1, ROW)
 
@@ -85,8 +95,12 @@ class Sheet(NamedTuple):
         return spread
 
 
-def _cut(array: np.ndarray, size: int) -> list[np.ndarray]:
-    """Views of at most `size` values. Where the layout allows, the whole ones are aligned."""
+def cut(array: Any, size: int) -> Iterable[Any]:
+    """Parts of at most `size` values, which any thread may read. Where the layout allows, whole ones are aligned."""
+    if type(array) is Stored:
+        return array.parts(size)
+    if array.size <= size:
+        return (array,)
     if not array.flags.c_contiguous:
         array = array.transpose(np.argsort(np.abs(array.strides))[::-1])
     if not array.flags.c_contiguous:
@@ -100,7 +114,7 @@ def sheets(pieces: Iterable[Piece], dtype: np.dtype, most_parts: int) -> Iterato
     size = SHEET_BYTES // dtype.itemsize
     owners, parts, rows, free = [], [], [], size // ROW
     for owner, array in pieces:
-        for part in (array,) if array.size <= size else _cut(array, size):
+        for part in cut(array, size):
             needed = -(-part.size // ROW)
             if needed == size // ROW:
                 yield Sheet(dtype, [owner], [part], [needed])

@@ -8,8 +8,9 @@ import numpy as np
 from jax.core import Tracer
 
 from eaic_jax.core.errors import EAICError
-from eaic_jax.counting.bits import add_ones, limit_bits, magnitude_bits, wide_type
+from eaic_jax.counting.bits import add_ones, magnitude_bits
 from eaic_jax.counting.grid import as_thresholds
+from eaic_jax.counting.limits import limit_bits, wide_type
 from eaic_jax.counting.method import FEW
 from eaic_jax.tensors.named import named_tensors
 from eaic_jax.tensors.selection import Patterns

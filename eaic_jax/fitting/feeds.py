@@ -12,9 +12,9 @@ import numpy as np
 
 from eaic_jax.core.batch import Batch, join, layout
 from eaic_jax.core.data import Data
-from eaic_jax.core.devices import in_threads
 from eaic_jax.core.errors import EAICError, whole_number
 from eaic_jax.core.model import Model
+from eaic_jax.core.threads import in_threads
 from eaic_jax.core.tracing import with_rows
 from eaic_jax.fitting.groups import Group
 from eaic_jax.likelihood.chunks import Chunker, in_models_precision

@@ -11,11 +11,12 @@ import optax
 
 from eaic_jax.core.batch import numbered
 from eaic_jax.core.data import Data, as_data
-from eaic_jax.core.devices import cores, devices_of
+from eaic_jax.core.devices import devices_of
 from eaic_jax.core.errors import EAICError, whole_number
 from eaic_jax.core.model import Model
 from eaic_jax.core.penalty import Penalty
 from eaic_jax.core.progress import progress
+from eaic_jax.core.threads import cores
 from eaic_jax.counting.grid import Grid, make_grid
 from eaic_jax.fitting.feeds import Feed, make_feed
 from eaic_jax.fitting.groups import Group, free_memory, most_that_fit, split_evenly

@@ -13,9 +13,9 @@ import numpy as np
 
 from eaic_jax.core.batch import Batch, join, layout, numbered
 from eaic_jax.core.data import Data
-from eaic_jax.core.devices import next_power_of_two
 from eaic_jax.core.errors import EAICError, running_users_code
 from eaic_jax.core.model import Model
+from eaic_jax.core.shapes import next_power_of_two
 from eaic_jax.core.tracing import equations, intermediates, with_rows
 from eaic_jax.likelihood import kernels
 from eaic_jax.likelihood.checks import check_response

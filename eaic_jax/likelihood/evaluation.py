@@ -10,10 +10,11 @@ import numpy as np
 
 from eaic_jax.core.batch import Batch, take_rows
 from eaic_jax.core.data import Data
-from eaic_jax.core.devices import cores, devices_of, host_device, in_threads
+from eaic_jax.core.devices import devices_of, host_device
 from eaic_jax.core.errors import running_users_code, whole_number
 from eaic_jax.core.model import Model
 from eaic_jax.core.progress import progress
+from eaic_jax.core.threads import cores, in_threads
 from eaic_jax.likelihood import checks, kernels
 from eaic_jax.likelihood.chunks import Chunk, Chunker
 from eaic_jax.likelihood.fit import Fit

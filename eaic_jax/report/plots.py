@@ -1,6 +1,5 @@
 """`plot`: a matplotlib Figure for any result."""
 
-import io
 from collections.abc import Callable
 from typing import Any
 
@@ -10,56 +9,28 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from eaic_jax.core.display import printable
+from eaic_jax.auditing.audit_results import Audit
+from eaic_jax.auditing.diff_results import Diff
+from eaic_jax.core.display import Result
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.score import CRITERIA, Score
 from eaic_jax.counting.counts import Counts
 from eaic_jax.fitting.population import Population
+from eaic_jax.report.checkpoint_plots import plot_report
+from eaic_jax.report.drawing import (
+    MOST_NAMES,
+    STYLE,
+    as_label,
+    colours_for,
+    draw_curve,
+    logarithmic,
+    make_panels,
+    name_lines,
+)
 from eaic_jax.scoring.ranking import Comparison
 from eaic_jax.scoring.sweep_results import Sweep, Sweeps
 
-_MOST_NAMES = 24
-_MOST_MARKERS = 64
 _SAFE, _LOWEST = "tab:green", "tab:red"
-_STYLE: Any = {
-    "text.parse_math": False,  # Users' names may hold dollar signs.
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.alpha": 0.25,
-    "legend.frameon": False,
-    "legend.fontsize": "small",
-}
-
-
-class _Figure(Figure):
-    def _repr_png_(self) -> bytes:
-        """A notebook shows this even if pyplot was never imported."""
-        image = io.BytesIO()
-        self.savefig(image, format="png")
-        return image.getvalue()
-
-
-def _panels(count: int, title: str, height: float = 4.2, margin: float = 0.0) -> tuple[Figure, list[Axes]]:
-    figure = _Figure(figsize=(max(4.4 * count, 6.4) + margin, height), layout="constrained", dpi=120)
-    figure.suptitle(printable(title))
-    return figure, [figure.add_subplot(1, count, place + 1) for place in range(count)]
-
-
-def _label(name: Any) -> str:
-    text = printable(str(name))
-    return text if len(text) <= 40 else f"{text[:19]}…{text[-20:]}"
-
-
-def _logarithmic(axes: Axes, values: Any) -> None:
-    """A log x axis that has room for 0, if the values span enough to need one."""
-    values = np.abs(np.asarray(values, float))
-    positive = values[np.isfinite(values) & (values > 0)]
-    if len(positive) and positive.max() > 30 * positive.min():
-        linear_below = 10 ** np.floor(np.log10(max(positive.min(), positive.max() / 300)))
-        axes.set_xscale("symlog", linthresh=linear_below, linscale=1)
-        axes.set_xlim(-0.15 * linear_below if values.min() < linear_below else None, 1.3 * positive.max())
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
 
 
 def _zoom(axes: Axes, sweep: Sweep, least_k_eff: int, *curves: Any) -> None:
@@ -71,44 +42,25 @@ def _zoom(axes: Axes, sweep: Sweep, least_k_eff: int, *curves: Any) -> None:
         axes.set_ylim(values.min() - margin, values.max() + margin)
 
 
-def _curve(axes: Axes, x: Any, y: Any, **style: Any) -> Any:
-    order = np.argsort(x)
-    y = np.where(np.isfinite(y), y, np.nan)
-    return axes.plot(x[order], y[order], marker="." if len(x) <= _MOST_MARKERS else None, **style)[0]
-
-
-def _colours(count: int) -> Any:
-    return (
-        [f"C{i}" for i in range(count)]
-        if count <= 10
-        else matplotlib.colormaps["turbo"](np.linspace(0.05, 0.95, count))
-    )
-
-
-def _name_lines(figure: Figure, lines: list[Any], names: Any) -> None:
-    if len(lines) <= _MOST_NAMES:
-        figure.legend(lines, [_label(name) for name in names], loc="outside right center")
-
-
 def _threshold_axis(result: Counts | Sweep) -> tuple[np.ndarray, str]:
     return (result.r.ravel(), "r = h / sigma of each tensor") if result.h is None else (result.h.ravel(), "threshold h")
 
 
 def _counts(counts: Counts) -> Figure:
-    figure, (curve, bars) = _panels(2, f"Parameters at or below the threshold, of {counts.k:,}", margin=1.5)
+    figure, (curve, bars) = make_panels(2, f"Parameters at or below the threshold, of {counts.k:,}", margin=1.5)
     x, name = _threshold_axis(counts)
-    _curve(curve, x, 1 - counts.k_eff.ravel() / counts.k, label="this model")
-    _curve(curve, x, counts.gaussian_share.ravel(), label="a Gaussian of the same sigma", color="grey", linestyle="--")
-    _logarithmic(curve, x)
+    draw_curve(curve, x, 1 - counts.k_eff.ravel() / counts.k, label="this model")
+    draw_curve(
+        curve, x, counts.gaussian_share.ravel(), label="a Gaussian of the same sigma", color="grey", linestyle="--"
+    )
+    logarithmic(curve, x)
     curve.set(xlabel=name, ylabel="share at or below h")
     curve.yaxis.set_major_formatter(PercentFormatter(1))
     curve.legend()
     point = int(np.argmin(np.abs(np.nan_to_num(counts.r.ravel()) - 0.1)))
-    largest = np.sort(
-        np.argsort(-counts.tensor_k, kind="stable")[: min(_MOST_NAMES, np.count_nonzero(counts.tensor_k))]
-    )
+    largest = np.sort(np.argsort(-counts.tensor_k, kind="stable")[: min(MOST_NAMES, np.count_nonzero(counts.tensor_k))])
     shares = 1 - counts.tensor_k_eff.reshape(len(counts.names), -1)[largest, point] / counts.tensor_k[largest]
-    bars.barh(range(len(largest)), shares, tick_label=[_label(counts.names[i]) for i in largest])
+    bars.barh(range(len(largest)), shares, tick_label=[as_label(counts.names[i]) for i in largest])
     bars.invert_yaxis()
     bars.tick_params(axis="y", labelsize="small")
     bars.xaxis.set_major_formatter(PercentFormatter(1))
@@ -117,7 +69,7 @@ def _counts(counts: Counts) -> Figure:
 
 
 def _score(score: Score) -> Figure:
-    figure, (axes,) = _panels(1, "Each criterion's charge for parameters")
+    figure, (axes,) = make_panels(1, "Each criterion's charge for parameters")
     names = [name for name in CRITERIA if getattr(score, name) is not None]
     charges = np.nan_to_num([getattr(score, name) + 2 * score.log_likelihood for name in names])
     axes.bar_label(axes.bar([name.upper().replace("CC", "Cc") for name in names], charges), fmt="{:,.0f}")
@@ -127,17 +79,17 @@ def _score(score: Score) -> Figure:
 
 def _sweep(sweep: Sweep) -> Figure:
     held_out = next((name for name in ("accuracy", "mse", "loss") if getattr(sweep, f"test_{name}") is not None), None)
-    figure, panels = _panels(2 + bool(held_out), f"Threshold sweep, k = {sweep.k:,} and n = {sweep.n:,}")
+    figure, panels = make_panels(2 + bool(held_out), f"Threshold sweep, k = {sweep.k:,} and n = {sweep.n:,}")
     x, name = _threshold_axis(sweep)
-    _curve(panels[0], x, sweep.k_eff)
+    draw_curve(panels[0], x, sweep.k_eff)
     panels[0].set(ylabel="k_eff, the parameters kept")
-    _curve(panels[1], x, sweep.eaic, label="EAIC, likelihood fixed", color="grey", linestyle="--")
+    draw_curve(panels[1], x, sweep.eaic, label="EAIC, likelihood fixed", color="grey", linestyle="--")
     panels[1].set(ylabel="criterion (lower is better)")
     if held_out:
-        _curve(panels[2], x, getattr(sweep, f"test_{held_out}"))
+        draw_curve(panels[2], x, getattr(sweep, f"test_{held_out}"))
         panels[2].set(ylabel=f"held-out {held_out.replace('mse', 'mean squared error')}")
     if sweep.safe and sweep.lowest:
-        _curve(panels[1], x, sweep.pruned_eaic, label="pruned EAIC")
+        draw_curve(panels[1], x, sweep.pruned_eaic, label="pruned EAIC")
         least = min(sweep.safe.k_eff, sweep.lowest.k_eff)
         _zoom(panels[1], sweep, least, sweep.eaic, sweep.pruned_eaic)
         if held_out:
@@ -147,7 +99,7 @@ def _sweep(sweep: Sweep) -> Figure:
                 label = f"{pick}: k_eff = {row.k_eff:,}" if axes is panels[1] else None
                 axes.axvline((row.r if row.h is None else row.h) or 0, color=colour, linestyle=dashes, label=label)
     for axes in panels:
-        _logarithmic(axes, x)
+        logarithmic(axes, x)
         axes.set(xlabel=name)
     panels[1].legend()
     return figure
@@ -157,42 +109,42 @@ def _sweeps(sweeps: Sweeps) -> Figure:
     first = next(iter(sweeps.values()))
     title = "Threshold sweeps" + (" (rings mark each safe threshold)" if first.safe else "")
     fields = ["pruned_eaic" if first.safe else "eaic"] + ["test_loss"] * (first.test_loss is not None)
-    figure, (kept, *panels) = _panels(1 + len(fields), title, margin=2)
+    figure, (kept, *panels) = make_panels(1 + len(fields), title, margin=2)
     lines = []
-    for sweep, colour in zip(sweeps.values(), _colours(len(sweeps)), strict=True):
+    for sweep, colour in zip(sweeps.values(), colours_for(len(sweeps)), strict=True):
         x, name = _threshold_axis(sweep)
-        lines.append(_curve(kept, x, sweep.k_eff, color=colour, linewidth=1, markersize=2))
+        lines.append(draw_curve(kept, x, sweep.k_eff, color=colour, linewidth=1, markersize=2))
         kept.set(xlabel=name, ylabel="k_eff, the parameters kept")
         for axes, field in zip(panels, fields, strict=True):
-            _curve(axes, sweep.k_eff, getattr(sweep, field), color=colour, linewidth=1, markersize=2)
+            draw_curve(axes, sweep.k_eff, getattr(sweep, field), color=colour, linewidth=1, markersize=2)
             axes.set(xlabel="k_eff", ylabel=field.replace("_", " ").replace("eaic", "EAIC").replace("test", "held-out"))
             if sweep.safe:
                 axes.plot(
                     sweep.safe.k_eff, getattr(sweep.safe, field), "o", color=colour, fillstyle="none", markersize=8
                 )
-    _logarithmic(kept, np.concatenate([_threshold_axis(sweep)[0] for sweep in sweeps.values()]))
+    logarithmic(kept, np.concatenate([_threshold_axis(sweep)[0] for sweep in sweeps.values()]))
     for axes in panels:
-        _logarithmic(axes, np.concatenate([sweep.k_eff for sweep in sweeps.values()]))
-    _name_lines(figure, lines, sweeps)
+        logarithmic(axes, np.concatenate([sweep.k_eff for sweep in sweeps.values()]))
+    name_lines(figure, lines, sweeps)
     return figure
 
 
 def _comparison(comparison: Comparison) -> Figure:
     by, table = comparison.by, comparison.to_frame().dropna(subset="rank")
-    shown, agreement = table.iloc[:_MOST_NAMES], comparison.agreement.get(by)
+    shown, agreement = table.iloc[:MOST_NAMES], comparison.agreement.get(by)
     title = f"Ranked by {by}" + (f": the best {len(shown)} of {len(table)}" if len(shown) < len(table) else "")
-    figure, panels = _panels(1 + bool(agreement), title, height=max(4.2, 1.2 + 0.22 * len(shown)), margin=1.5)
+    figure, panels = make_panels(1 + bool(agreement), title, height=max(4.2, 1.2 + 0.22 * len(shown)), margin=1.5)
     places = np.arange(len(shown))
     panels[0].errorbar(shown["difference"], places, xerr=np.nan_to_num(shown["standard_error"]), fmt="o", capsize=2)
-    panels[0].set_yticks(places, [_label(name) for name in shown.index], fontsize="small")
+    panels[0].set_yticks(places, [as_label(name) for name in shown.index], fontsize="small")
     panels[0].invert_yaxis()
-    panels[0].set(xlabel=f"{_label(by)} above the best, with one standard error")
+    panels[0].set(xlabel=f"{as_label(by)} above the best, with one standard error")
     if agreement:
         values, losses = table[by].to_numpy(), table["test_loss"].to_numpy()
         panels[1].scatter(values, losses)
-        panels[1].scatter(values[:1], losses[:1], color=_SAFE, label=f"picked: {_label(comparison.best)}")
+        panels[1].scatter(values[:1], losses[:1], color=_SAFE, label=f"picked: {as_label(comparison.best)}")
         interval = f"Kendall's tau {agreement.tau:.2f} (95%: {agreement.low:.2f} to {agreement.high:.2f})"
-        panels[1].set(xlabel=_label(by), ylabel="held-out loss")
+        panels[1].set(xlabel=as_label(by), ylabel="held-out loss")
         panels[1].set_title(interval, fontsize="medium")
         panels[1].xaxis.set_major_locator(MaxNLocator(5))
         panels[1].legend()
@@ -200,13 +152,13 @@ def _comparison(comparison: Comparison) -> Figure:
 
 
 def _population(population: Population) -> Figure:
-    figure, panels = _panels(2, "Training history", margin=2)
+    figure, panels = make_panels(2, "Training history", margin=2)
     history, lines = population.history, []
     names = [name for name in population if name not in population.diverged]
-    for name, colour in zip(names, _colours(len(names)), strict=True):
+    for name, colour in zip(names, colours_for(len(names)), strict=True):
         rows = history.loc[[name]]
         for axes, field in zip(panels, ("loss", "k_eff"), strict=True):
-            line = _curve(axes, rows["epoch"].to_numpy(), rows[field].to_numpy(), color=colour, linewidth=1)
+            line = draw_curve(axes, rows["epoch"].to_numpy(), rows[field].to_numpy(), color=colour, linewidth=1)
             lines += [line] * (field == "loss")
     for axes, label in zip(panels, ("training loss, without the penalty", "k_eff"), strict=True):
         axes.set(xlabel="epoch", ylabel=label)
@@ -216,12 +168,14 @@ def _population(population: Population) -> Figure:
         panels[0].set_yscale("log", subs=(2, 3, 5))
         for set_formatter in (panels[0].yaxis.set_major_formatter, panels[0].yaxis.set_minor_formatter):
             set_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    _name_lines(figure, lines, names)
+    name_lines(figure, lines, names)
     return figure
 
 
 _DRAWERS: dict[type, Callable[[Any], Figure]] = {
     Counts: _counts,
+    Audit: plot_report,
+    Diff: plot_report,
     Score: _score,
     Sweep: _sweep,
     Sweeps: _sweeps,
@@ -230,11 +184,11 @@ _DRAWERS: dict[type, Callable[[Any], Figure]] = {
 }
 
 
-def plot(result: Counts | Score | Sweep | Sweeps | Comparison | Population) -> Figure:
-    """A Figure for the result of `count`, `score`, `sweep`, `compare` or `train`. Save it with `savefig`."""
+def plot(result: Result) -> Figure:
+    """A Figure for the result of any verb. Save it with `savefig`."""
     if type(result) not in _DRAWERS:
         raise EAICError(
-            f"Can't plot a {type(result).__name__}. Give the result of count, score, sweep, compare or train."
+            f"Can't plot a {type(result).__name__}. Give the result of a verb, such as count, audit, sweep or compare."
         )
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         return _DRAWERS[type(result)](result)

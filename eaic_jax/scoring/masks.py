@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from eaic_jax.counting.bits import limit_bits, magnitude_bits
+from eaic_jax.counting.bits import magnitude_bits
+from eaic_jax.counting.limits import limit_bits
 from eaic_jax.likelihood.evaluation import Variants
 
 Measures = dict[int, Any]

@@ -13,14 +13,15 @@ from eaic_jax.core.errors import EAICError
 from eaic_jax.core.model import Model
 from eaic_jax.counting.counts import count_tensors
 from eaic_jax.counting.grid import DEFAULT_R, Grid
-from eaic_jax.tensors.named import Tensors, is_parameter
+from eaic_jax.tensors.chosen import Leaves
+from eaic_jax.tensors.named import is_parameter
 
 Importance = Callable[[Model, Data], Any]
 DEFAULT_POINTS = 30
 _CANDIDATES = np.array([0, *(float(f"{r:.3g}") for r in np.logspace(-8, 6, 14 * 64 + 1))])
 
 
-def signed_importance(importance: Importance, model: Model, data: Data, tensors: Tensors) -> Tensors:
+def signed_importance(importance: Importance, model: Model, data: Data, tensors: Leaves) -> Leaves:
     """A user's measure of the chosen tensors, with the parameters' signs, and 0 where they are already 0.
 
     The signs only affect sigma. With them, an importance of `abs(theta)` gives the ordinary sweep for any r.
@@ -42,7 +43,7 @@ def signed_importance(importance: Importance, model: Model, data: Data, tensors:
     return dataclasses.replace(tensors, arrays=signed)
 
 
-def default_grid(tensors: Tensors, per_tensor: bool, what: str) -> Grid:
+def default_grid(tensors: Leaves, per_tensor: bool, what: str) -> Grid:
     """Values of r from 0 to the empty model, the paper's 0.1 among them, in even steps of what they remove.
 
     Three quarters of the steps follow the share removed. The rest follow its logarithm, to resolve the few

@@ -9,10 +9,9 @@ import numpy as np
 
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.model import Model
+from eaic_jax.tensors.chosen import KNOWN_COLLECTIONS, STATE
 
-STATE = "state, not a parameter"
 TIED = "tied to another parameter"
-KNOWN_COLLECTIONS = ("batch_stats", "cache", "intermediates", "losses", "perturbations", "opt_state")
 
 
 def is_nnx(node: Any, kind: str) -> bool:

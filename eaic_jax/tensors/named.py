@@ -1,6 +1,5 @@
-"""Any source of parameters as a list of named tensors."""
+"""Pytrees and Flax objects as lists of named tensors."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.model import Model
 from eaic_jax.tensors import holders
+from eaic_jax.tensors.chosen import NOT_FLOAT, NOT_SELECTED, STATE, Leaves
 from eaic_jax.tensors.selection import Patterns, select
 
 
@@ -49,23 +49,7 @@ def _not_floats(name: str, leaf: Any) -> str:
             raise EAICError(f"{name!r} holds {dtype} values. Parameters must be real floats of 64 bits or fewer.")
     elif hasattr(leaf, "shape"):
         raise EAICError(f"{name!r} is a {type(leaf).__name__}. Convert it to a NumPy or JAX array.")
-    return "not floating-point"
-
-
-@dataclasses.dataclass(frozen=True)
-class Tensors:
-    """The chosen leaves of a tree. Names are made on first use, since a count seldom needs them."""
-
-    arrays: list[Any]
-    positions: Sequence[int]
-    """Where each array is among the leaves of the tree."""
-    structure: Any
-    excluded: dict[str, str]
-    """The reason for each leaf that was left out."""
-
-    @property
-    def names(self) -> list[str]:
-        return names_at(self.structure, self.positions)
+    return NOT_FLOAT
 
 
 def names_at(structure: Any, positions: Sequence[int]) -> list[str]:
@@ -73,12 +57,12 @@ def names_at(structure: Any, positions: Sequence[int]) -> list[str]:
     return [names[position] for position in positions]
 
 
-def named_tensors(source: Any, include: Patterns = None, exclude: Patterns = None) -> Tensors:
+def named_tensors(source: Any, include: Patterns = None, exclude: Patterns = None) -> Leaves:
     tree, beside = holders.split(source)
     leaves, structure = jax.tree.flatten(tree)
     reasons = [None] * len(leaves) if isinstance(source, Model) else holders.reasons(tree)
     positions = [position for position, leaf in enumerate(leaves) if not reasons[position] and is_parameter(leaf)]
-    excluded = dict.fromkeys(leaf_names(beside), holders.STATE)
+    excluded = dict.fromkeys(leaf_names(beside), STATE)
     if len(positions) < len(leaves):
         for name, leaf, reason in zip(leaf_names(tree), leaves, reasons, strict=True):
             if reason or not is_parameter(leaf):
@@ -91,21 +75,9 @@ def named_tensors(source: Any, include: Patterns = None, exclude: Patterns = Non
     if include is not None or exclude is not None:
         names = names_at(structure, positions)
         chosen = select(names, include, exclude)
-        excluded |= {name: "not selected" for name, kept in zip(names, chosen, strict=True) if not kept}
+        excluded |= {name: NOT_SELECTED for name, kept in zip(names, chosen, strict=True) if not kept}
         positions = [position for position, kept in zip(positions, chosen, strict=True) if kept]
         if not any(getattr(leaves[position], "size", 1) for position in positions):
             raise EAICError(f"include={include!r} and exclude={exclude!r} leave no parameters. Widen them.")
     arrays = [np.asarray(a) if isinstance(a := leaves[position], float) else a for position in positions]
-    return Tensors(arrays, positions, structure, excluded)
-
-
-def parameters(source: Any, *, include: Patterns = None, exclude: Patterns = None) -> list[tuple[str, Any]]:
-    """The (name, array) pairs that `count` counts.
-
-    Args:
-        source: A pytree of JAX or NumPy arrays, an NNX module or state, Linen variables, a TrainState or a Model.
-        include: Glob patterns. Only parameters that match one are taken.
-        exclude: Glob patterns. Parameters that match one are left out.
-    """
-    tensors = named_tensors(source, include, exclude)
-    return list(zip(tensors.names, tensors.arrays, strict=True))
+    return Leaves(arrays, functools.partial(names_at, structure, positions), excluded, positions, structure)

@@ -4,16 +4,14 @@ import math
 import re
 from collections.abc import Mapping
 
+from eaic_jax.tensors.selection import components, sibling
+
 Shapes = Mapping[str, tuple[int, ...]]
 
 _BIAS_OR_SCALE = re.compile(r"(bias(es)?|intercept|scale|gamma|offset|shift)\d*")
 _WEIGHT = re.compile(r"(w[a-z]{0,2}|weights?|kernel|embeddings?|coef[a-z]*|beta|theta|slopes?)\d*")
 _SHORT_BIAS = re.compile(r"b[a-z]{0,2}\d*(_.*)?")
 _NORMALIZATION = re.compile(r".*norm.*|(ln|bn|gn)(_.*|\d*)")
-
-
-def _sibling(name: str, leaf: str) -> str:
-    return name[: name.rfind(".") + 1] + leaf
 
 
 def are_weights(shapes: Shapes) -> list[bool]:
@@ -25,17 +23,17 @@ def are_weights(shapes: Shapes) -> list[bool]:
     has_vector = any(math.prod(shape) > 1 for shape in shapes.values())
 
     def is_weight(name: str, shape: tuple[int, ...]) -> bool:
-        *parents, last = name.lower().replace("/", ".").split(".")
+        *parents, last = components(name.lower())
         # In "bias_kernel" or "kernel_scale", the last word that means something says what it is.
         word = next((w for w in last.split("_")[::-1] if _BIAS_OR_SCALE.fullmatch(w) or _WEIGHT.fullmatch(w)), "")
         if _BIAS_OR_SCALE.fullmatch(word):
             return False
         if sum(size > 1 for size in shape) > 1:
             return True
-        if _SHORT_BIAS.fullmatch(last) or (last == "beta" and _sibling(name, "gamma") in shapes):
+        if _SHORT_BIAS.fullmatch(last) or (last == "beta" and sibling(name, "gamma") in shapes):
             return False
         if len(shape) > 1:  # A row or a column is a bias if it is the second of a layer's pair.
-            return not (parents and last == "1" and _sibling(name, "2") not in shapes)
+            return not (parents and last == "1" and sibling(name, "2") not in shapes)
         if last == "negative_slope" or (parents and _NORMALIZATION.fullmatch(parents[-1])):
             return False
         if math.prod(shape) == 1:  # Such as beta0, or a temperature.
@@ -51,12 +49,12 @@ def incoming_axes(name: str, shapes: Shapes) -> tuple[int, ...]:
     A layer's bias has one entry per unit, so it reveals attention's (heads, features) and stacked layers.
     """
     shape = shapes[name]
-    bias = shapes.get(_sibling(name, "bias"), ())
+    bias = shapes.get(sibling(name, "bias"), ())
     if 0 < len(bias) < len(shape):
         for stacked in range(len(bias)):
             units = len(bias) - stacked
             if bias == shape[:stacked] + shape[-units:]:
                 return tuple(range(stacked, len(shape) - units))
-    if len(shape) == 3 and name.split(".")[-2:-1] in (["query"], ["key"], ["value"]):
+    if len(shape) == 3 and components(name)[-2:-1] in (["query"], ["key"], ["value"]):
         return (0,)
     return tuple(range(len(shape) - 1 if len(shape) > 1 else len(shape)))

@@ -18,12 +18,32 @@ def as_patterns(option: str, patterns: Patterns) -> tuple[str, ...] | None:
     return tuple(map(str, listed))
 
 
+def natural_order(name: str) -> list[str | int]:
+    """A sort key that puts layer 2 before layer 10."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]{1,18})", name))]
+
+
+def components(name: str) -> list[str]:
+    return name.replace("/", ".").split(".")
+
+
+def sibling(name: str, leaf: str) -> str:
+    return name.removesuffix(components(name)[-1]) + leaf
+
+
+def _hits(pattern: str, names: Sequence[str]) -> list[bool]:
+    glob = re.compile(fnmatch.translate(f"*.{pattern.replace('/', '.')}.*"))
+    return [name == pattern or bool(glob.match(f".{name.replace('/', '.')}.")) for name in names]
+
+
+def matching_some(patterns: Sequence[str], names: Sequence[str]) -> list[str]:
+    return [pattern for pattern in patterns if any(_hits(pattern, names))]
+
+
 def _matches(option: str, patterns: Sequence[str], names: Sequence[str]) -> list[bool]:
-    dotted = [f".{name.replace('/', '.')}." for name in names]
     found = [False] * len(names)
     for pattern in patterns:
-        glob = re.compile(fnmatch.translate(f"*.{pattern.replace('/', '.')}.*"))
-        hits = [name == pattern or bool(glob.match(text)) for name, text in zip(names, dotted, strict=True)]
+        hits = _hits(pattern, names)
         if not any(hits):  # Most likely a slip, which would otherwise change the count without a word.
             raise EAICError(f"{option}={pattern!r} matches no parameter. {nearest(pattern, names)}")
         found = [a or b for a, b in zip(found, hits, strict=True)]

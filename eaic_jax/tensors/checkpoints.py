@@ -1,0 +1,99 @@
+"""A checkpoint's tensors under the names that `count` would give them, and which of them are parameters."""
+
+import dataclasses
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from eaic_jax.core.errors import EAICError
+from eaic_jax.tensors import copies, screening
+from eaic_jax.tensors.chosen import STATE
+from eaic_jax.tensors.formats import opening
+from eaic_jax.tensors.formats.contents import Contents, Key, reading
+
+OWN_KEY = "eaic_jax"
+"""The entry that `save` adds to a safetensors file's metadata."""
+OWN_VERSION = 1
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    label: str
+    tensors: dict[str, Any]
+    """Parameters or not."""
+    reasons: dict[str, str]
+    """For those that aren't."""
+    root: str = ""
+    """What the parameters' stored names start with, such as "params."."""
+    ties: dict[str, str] = dataclasses.field(default_factory=dict)
+    quantized: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    record: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What `save` knew of the Model."""
+
+
+def _named(contents: Contents, label: str) -> tuple[dict[Key, str], set[str]]:
+    """The name for each key, and the names of the NNX variables, which drop their last key."""
+    children = Counter(key[:-1] for key in contents.tensors)
+    boxed = {key for key in contents.tensors if len(key) > 1 and key[-1] == "value" and children[key[:-1]] == 1}
+    names = {key: ".".join(key[:-1] if key in boxed else key) for key in contents.tensors}
+    if twice := [name for name, count in Counter(names.values()).items() if count > 1]:
+        raise EAICError(f"{label} has two tensors that are both named {twice[0]!r}.")
+    return names, {names[key] for key in boxed}
+
+
+def _own_record(path: Path, text: str) -> dict[str, Any]:
+    with reading(path, "a saved Model"):
+        record = json.loads(text)
+        if record["version"] > OWN_VERSION:
+            raise EAICError(
+                f"{path} has format version {record['version']}, from a newer eaic_jax. Upgrade to read it."
+            )
+        return record | {"state": list(map(str, record["state"])), "dispersions": int(record["dispersions"])}
+
+
+def _with_masks_applied(checkpoint: Checkpoint, storages: dict[str, Any]) -> None:
+    masked = copies.masked_weights({n: t for n, t in checkpoint.tensors.items() if n not in checkpoint.quantized})
+    for dense, (mask, name, product) in masked.items():
+        del checkpoint.tensors[dense]
+        checkpoint.tensors[name] = product
+        checkpoint.reasons[mask] = "pruning mask, applied to its weight"
+        if dense in checkpoint.reasons:
+            checkpoint.reasons[name] = checkpoint.reasons.pop(dense)
+        if dense in storages:
+            storages[name] = storages.pop(dense)
+    if masked:
+        checkpoint.notes.append(f"PyTorch's pruning masks were applied to {len(masked):,} of the tensors.")
+
+
+def open_checkpoint(path: Path, label: str) -> Checkpoint:
+    contents = opening.read(path)
+    names, boxed = _named(contents, label)
+    tensors = {names[key]: tensor for key, tensor in contents.tensors.items()}
+    if OWN_KEY in contents.metadata:  # It says which are parameters, so nothing need be guessed.
+        record = _own_record(path, contents.metadata[OWN_KEY])
+        reasons = dict.fromkeys(filter(tensors.__contains__, record["state"]), STATE)
+        return Checkpoint(label, tensors, reasons, record=record)
+    # In a flat file, slashes stand for nesting.
+    keys = {name: key if len(key) > 1 else tuple(name.split("/")) for key, name in names.items()}
+    reasons = screening.screen(tensors, keys, boxed)
+    reasons |= {names[key]: reason for key, reason in contents.reasons.items() if key in names}
+    quantized = [name for name in screening.quantized(tensors) if reasons.get(name) != screening.OPTIMIZER]
+    if not quantized and (method := opening.quantization_method(path)):
+        raise EAICError(f"{label} is quantized with {method}, its config.json says. Give the weights from before that.")
+    reasons = {name: reason for name, reason in reasons.items() if name not in quantized}
+    checkpoint = Checkpoint(label, tensors, reasons, quantized=quantized, notes=contents.notes)
+    if kept := [name for name in tensors if name not in reasons]:
+        depth = screening.shared_root([keys[name][: len(keys[name]) - (name in boxed)] for name in kept])
+        checkpoint.root = kept[0][: sum(len(part) + 1 for part in keys[kept[0]][:depth])]
+    storages = {names[key]: storage for key, storage in contents.storages.items() if key in names}
+    _with_masks_applied(checkpoint, storages)
+    parameters = {name: tensor for name, tensor in tensors.items() if name not in reasons and name not in quantized}
+    checkpoint.ties = copies.ties(parameters, storages)
+    reasons |= {name: f"tied to {kept.removeprefix(checkpoint.root)}" for name, kept in checkpoint.ties.items()}
+    if 2 * sum("lora_" in name.lower() for name in parameters) > len(parameters) and not any(
+        "base_layer" in name for name in parameters
+    ):
+        checkpoint.notes.append("This is a LoRA adapter. It holds none of the base model's weights.")
+    return checkpoint
