@@ -173,7 +173,7 @@ def test_the_command(path, command, tmp_path):
         (["--r", "0:1:5"], "not a grid"),
         (["--r", "-1"], "not negative"),
         (["--r", "1", "--h", "1"], "Both r and h"),
-        (["--by", "step"], "not known"),
+        (["--by", "step"], "several checkpoints"),
         (["--plot", "a.txt"], ".png"),
         (["--html", "no/such/a.html"], "doesn't exist"),
     ],

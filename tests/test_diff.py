@@ -102,3 +102,6 @@ def test_refusals():
         eaic.diff(weights(), weights() | {"temperature": np.float32("nan")})
     with pytest.raises(eaic.EAICError, match="matches no parameter"):
         eaic.diff(weights(), weights(), exclude="embd")
+    with pytest.raises(eaic.EAICError, match="equally well"):
+        eaic.diff({"teacher": weights(), "student": weights(1)}, weights(1))
+    assert eaic.diff({"teacher": weights(), "student": weights(1)}, weights(1), exclude="teacher").overlap == 1

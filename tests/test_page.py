@@ -84,3 +84,11 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         page_module.write_html(eaic.audit(weights()), tmp_path / "a.html")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.html": "old"}
+
+
+def test_a_page_never_replaces_a_checkpoint(tmp_path):
+    paths = [files.as_safetensors(weights(), tmp_path / name) for name in ("a.html", "b.safetensors")]
+    for path in paths:
+        with pytest.raises(eaic.EAICError, match=r"checkpoint itself|not replaced"):
+            eaic.write_html(eaic.audit(paths[0]), path)
+    assert eaic.diff(*paths).overlap == 1

@@ -182,3 +182,19 @@ def test_orbax_items_and_its_newer_interface(tmp_path):
         audit = eaic.audit(tmp_path / path, GRID)
         assert_counts(audit, weights())
         assert set(audit.names) == set(flat(weights()))
+
+
+def test_a_folder_says_what_it_passes_over(tmp_path):
+    for seed, name in enumerate(["epoch=0-step=9.pth.tar", "epoch=1-step=10.pth.tar", "best.pt"]):
+        files.as_state_dict(weights(seed), tmp_path / name)
+    audit = eaic.audit(tmp_path, GRID)
+    assert_counts(audit, weights(1))
+    assert audit.source.endswith("step=10.pth.tar")
+    assert "'best.pt'" in audit.findings[0]
+    (tmp_path / "run").mkdir()
+    files.as_orbax(weights(), tmp_path / "run/mlp_2")
+    (tmp_path / "run/mlp_3").mkdir()
+    assert_counts(eaic.audit(tmp_path / "run", GRID), weights())
+    (tmp_path / "tuned/checkpoint-3").mkdir(parents=True)
+    files.as_shards(weights(), tmp_path / "tuned/checkpoint-2")
+    assert "in progress: 'checkpoint-3'" in eaic.audit(tmp_path / "tuned").findings[0]

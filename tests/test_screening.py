@@ -53,7 +53,7 @@ def test_a_train_state(writer, doubled, tmp_path):
     assert set(audit.names) == set(flat(params))
     assert len(audit.excluded) + len(audit.names) >= len(jax.tree.leaves(state)) - 1  # The step is no array.
     assert audit.excluded["batch_stats.norm.var"] == "running statistic"
-    assert audit.excluded["ema_params.out.bias"] == "averaged copy of the weights"
+    assert audit.excluded["ema_params.out.bias"] == "second copy of the weights"
     assert {reason for name, reason in audit.excluded.items() if name.startswith("opt_")} == {"optimizer state"}
 
 
@@ -256,3 +256,78 @@ def test_a_config_that_says_quantized_and_a_lora_adapter(tmp_path):
     (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "hqq"}}')
     with pytest.raises(eaic.EAICError, match="quantized with hqq"):
         eaic.audit(tmp_path)
+
+
+def arrays(tree):
+    return [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+P, Q = (jax.tree.map(jnp.asarray, weights(seed)) for seed in (0, 1))
+TRAINED = TrainState.create(apply_fn=None, params=P, tx=optax.adam(0.1))
+
+
+@pytest.mark.parametrize(
+    ("saved", "counted"),
+    [
+        ({"model": TRAINED, "config": {"max_steps": 1e5}, "data": [noise(5, 5)], "extra": noise(3)}, P),
+        ({"model": P, "params": {"lr": 0.1, "dropout": 0.2}}, P),
+        ({"model": P, "metrics": {"loss": {"total": 900.0}}, "train_losses": [1.0, 2.0]}, P),
+        ({"params": P, "head_params": Q}, (P, Q)),
+        ({"params": P, "discriminator": Q}, (P, Q)),
+        ({"params": P, "target_params": Q}, P),
+        ({"G": P, "G_EMA": Q}, P),
+        ({"ema": P, "best_fitness": np.float32(0.5)}, P),
+        ({"net": P, "log_std": noise(3)}, (P, noise(3))),
+        ({"optimizer": {"target": P, "state": {"param_states": Q}}}, P),
+        (optax.LookaheadParams(P, Q), P),
+        *[((P, make(0.1).init(P)), P) for make in (optax.rmsprop, optax.adagrad, optax.lion, optax.adadelta)],
+        (jax.tree.map(lambda a: np.stack([a] * 4), {"params": P["layer_0"]}), P["layer_0"]),
+        (
+            jax.tree.map(lambda *a: np.stack(a), {"params": P["layer_0"]}, {"params": Q["layer_0"]}),
+            (P["layer_0"], Q["layer_0"]),
+        ),
+    ],
+)
+def test_what_lies_beside_a_flax_model(saved, counted, tmp_path):
+    assert_counts(eaic.audit(files.as_orbax(saved, tmp_path / "m"), GRID), arrays(counted))
+
+
+@pytest.mark.parametrize("pure", [False, True])
+def test_nnx_state_under_params_and_beside_its_average(pure, tmp_path):
+    net, average = (nets.Regularized(nnx.Rngs(seed)) for seed in (0, 1))
+    net(noise(9, 6) * 50)
+    states = [nnx.to_pure_dict(nnx.state(each)) if pure else nnx.state(each) for each in (net, average)]
+    path = files.as_orbax({"params": states[0], "ema": states[1]}, tmp_path / "m")
+    assert_counts(eaic.audit(path, GRID), nnx.state(net, nnx.Param))
+    loaded = eaic.load(path, like=eaic.from_nnx(average, "categorical")).to_nnx()
+    assert loaded.norm.var[...].tolist() == net.norm.var[...].tolist()
+
+
+def test_what_lies_beside_a_pytorch_model(tmp_path):
+    net, other, centers = Tied(), nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), nn.Parameter(torch.randn(5, 2))
+    optimizer = torch.optim.RMSprop(net.parameters())
+    sum(parameter.sum() for parameter in net.parameters()).backward()
+    optimizer.step()
+    weights, state, long = net.state_dict(), optimizer.state_dict(), torch.arange(99.0)
+    for saved, more in (
+        ((weights, state), []),
+        ({"model": weights, "solvers": [state], "curves": {"loss": long}, "params": {"class_weights": long}}, []),
+        ({"weights": weights, "best_model": Tied().state_dict(), "scores": [long]}, []),
+        ({"state_dict": weights, "disc_state_dict": other.state_dict()}, of_torch(other)),
+        ({"model": weights, "centers": centers}, [centers.detach().numpy()]),
+    ):
+        torch.save(saved, tmp_path / "m")
+        assert_counts(eaic.audit(tmp_path / "m", GRID), of_torch(net) + more)
+    torch.save({"model": weights, "ema": Tied().state_dict()}, tmp_path / "m")
+    assert_counts(
+        eaic.audit(tmp_path / "m", GRID, include="ema", exclude=["model", "lm_head", "second"]), of_torch(Tied())
+    )
+
+
+def test_fixed_tables_and_modules_with_suggestive_names(tmp_path):
+    kept = {f"{name}.weight": noise(4, 4, seed=i) for i, name in enumerate(["ema_attn", "opt", "text_opt", "a", "b"])}
+    kept |= {"query.embed.weight": noise(9, 4), "doc.embed.weight": noise(9, 4), "learned.pe": noise(5, 4)}
+    sines = np.stack([np.sin(np.arange(5.0)), np.cos(np.arange(5.0))], axis=1)
+    left = {"pos.pe": sines, "tril": np.tri(4), "src_mask": np.triu(np.full((4, 4), -np.inf), 1)}
+    audit = eaic.audit(files.as_safetensors(kept | left, tmp_path / "m"), GRID)
+    assert_counts(audit, kept)

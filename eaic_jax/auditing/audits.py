@@ -1,7 +1,6 @@
 """`audit`: a checkpoint's counts, with no model code."""
 
 import functools
-import math
 import os
 import re
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import numpy as np
 from eaic_jax.auditing.audit_results import CURVE, Audit, Steps
 from eaic_jax.auditing.units import count_units, matrices
 from eaic_jax.core.display import read_only
-from eaic_jax.core.errors import EAICError, concerning, whole_number
+from eaic_jax.core.errors import concerning, finite, whole_number
 from eaic_jax.core.files import is_location
 from eaic_jax.core.progress import progress
 from eaic_jax.counting.counter import count_above
@@ -34,16 +33,6 @@ def _openers(source: Any) -> list[Callable[[], Checkpoint]]:
     if paths == sorted(paths) and len({re.sub("[0-9]+", "", path) for path in paths}) == 1:
         paths.sort(key=natural_order)
     return [opener for path in paths for opener in checkpoints_of(path)]
-
-
-def _known(log_likelihood: Any) -> float | None:
-    try:
-        value = None if log_likelihood is None else float(log_likelihood)
-    except (TypeError, ValueError):
-        value = math.nan
-    if value is not None and not math.isfinite(value):
-        raise EAICError(f"log_likelihood must be one finite number, summed over the data, but is {log_likelihood!r}.")
-    return value
 
 
 def _steps(earlier: list[Opener], last: Tensors, label: str, grid: Grid, of_last: Counts) -> Steps:
@@ -90,7 +79,7 @@ def audit(
         curves: Also count over the fixed grid that `plot` and `write_html` show. Without it, a few thresholds take
             about half the time.
     """
-    grid, known = make_grid(r, h), _known(log_likelihood)
+    grid, known = make_grid(r, h), None if log_likelihood is None else finite("log_likelihood", log_likelihood)
     depth = None if depth is None else whole_number("depth", depth)
 
     def opened(opener: Callable[[], Checkpoint]) -> tuple[Checkpoint, Tensors]:

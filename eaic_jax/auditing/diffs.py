@@ -33,14 +33,14 @@ def _smaller(first: Any, second: Any) -> Stored:
 
 
 def _chosen(checkpoints: list[Checkpoint], include: Patterns, exclude: Patterns) -> list[Tensors]:
-    """A pattern need only match in one of them, such as a head that the other lacks."""
-    given = {"include": as_patterns("include", include), "exclude": as_patterns("exclude", exclude)}
-    fitting = [{o: matching_some(p or (), list(each.tensors)) for o, p in given.items()} for each in checkpoints]
-    unused = {o: [x for x in p or () if not any(x in fits[o] for fits in fitting)] for o, p in given.items()}
-    return [
-        choose(each, fits["include"] + unused["include"] or None, fits["exclude"] + unused["exclude"])
-        for each, fits in zip(checkpoints, fitting, strict=True)
-    ]
+    """A pattern to exclude need only match in one of them, such as a head that the other lacks."""
+    patterns = as_patterns("exclude", exclude) or ()
+    fitting = [matching_some(patterns, list(each.tensors)) for each in checkpoints]
+    unused, chosen = [pattern for pattern in patterns if pattern not in fitting[0] + fitting[1]], []
+    for checkpoint, fits in zip(checkpoints, fitting, strict=True):
+        with concerning(checkpoint.label):
+            chosen.append(choose(checkpoint, include, fits + unused))
+    return chosen
 
 
 def _aliases(checkpoint: Checkpoint, names: list[str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from eaic_jax.core.display import Result, Table, frame, shortened
-from eaic_jax.core.errors import one_of
+from eaic_jax.core.errors import EAICError, one_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,6 +66,8 @@ class Report(Result):
 
     def _view(self, by: str) -> View:
         views = self._views()
+        if by == "step" and by not in views:
+            raise EAICError("A table by step needs an audit of several checkpoints. Give a list, or a run's folder.")
         if one_of("by", by, views) not in self._made:
             self._made[by] = views[by]()
         return self._made[by]
@@ -101,7 +103,9 @@ class Report(Result):
 
     def table(self, by: str) -> Table:
         """Every row of one view, to print."""
-        return Table(f"By {by}" if by != "excluded" else "Left out", self._long(by), whole=True)
+        columns = self._long(by)
+        empty = not len(next(iter(columns.values())))
+        return Table("Left out" if by == "excluded" else f"By {by}", columns, ["There are none."] * empty, whole=True)
 
     def to_frame(self, by: str = "tensor") -> "pd.DataFrame":
         """A row for each threshold and each tensor, or each of what `by` names."""

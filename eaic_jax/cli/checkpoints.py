@@ -11,6 +11,7 @@ from eaic_jax.cli.output import Format, FormatOption
 from eaic_jax.core.errors import EAICError
 
 _GRID = "a list such as 0.01,0.1,1, or FROM:TO:COUNT for a geometric grid"
+_IMAGES = (".png", ".svg", ".pdf")
 _SOURCE = "A file, a folder, or hf://org/name."
 ROption = Annotated[
     str | None, typer.Option("--r", help=f"Thresholds in units of sigma: {_GRID}.", show_default="0.1", metavar="GRID")
@@ -51,16 +52,13 @@ def _grid(option: str, text: str | None) -> Any:
 
 
 def _check_outputs(sources: list[str], html: Path | None, plot: Path | None) -> None:
-    """Before the counting, and so that a slip can't overwrite a checkpoint."""
-    from eaic_jax.core.files import as_output
+    """Before the counting."""
+    from eaic_jax.core.files import PAGES, as_report
 
-    for option, path, suffixes in (("--html", html, (".html", ".htm")), ("--plot", plot, (".png", ".svg", ".pdf"))):
-        if path is None:
-            continue
-        if (path := as_output(path)).exists() and any(Path(s).exists() and path.samefile(s) for s in sources):
-            raise EAICError(f"{option} {path} is the checkpoint itself. Name another file.")
-        if path.suffix.lower() not in suffixes and (path.exists() or option == "--plot"):
-            raise EAICError(f"{option} needs a name that ends in {' or '.join(suffixes)}, but got {path}.")
+    if html:
+        as_report(html, PAGES, sources)
+    if plot and as_report(plot, _IMAGES, sources).suffix.lower() not in _IMAGES:
+        raise EAICError(f"--plot needs a name that ends in {' or '.join(_IMAGES)}, but got {plot}.")
 
 
 def _report(result: Any, style: Format, by: str | None, html: Path | None, plot: Path | None) -> None:

@@ -9,6 +9,7 @@ import jax
 from eaic_jax.core.batch import Batch, make_batch
 from eaic_jax.core.errors import EAICError, concerning
 from eaic_jax.core.observations import Observations
+from eaic_jax.core.origins import Origin
 
 _REPEATABLE = (
     "Give from_batches a function that starts a fresh pass over the same rows each time, "
@@ -26,6 +27,8 @@ class Data:
         offset: Added to the model's output.
         trials: For the binomial family, where y then counts successes.
     """
+
+    origin = Origin()
 
     def __init__(self, x: Any, y: Any, weights: Any = None, offset: Any = None, trials: Any = None) -> None:
         batch = make_batch(x, y, weights, offset, trials)

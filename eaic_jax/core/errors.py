@@ -39,11 +39,21 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def non_negative(name: str, value: Any) -> float:
+def _number(value: Any) -> float:
     try:
-        number = math.nan if isinstance(value, str) else float(value)
+        return math.nan if isinstance(value, str) else float(value)
     except (TypeError, ValueError):
-        number = math.nan
+        return math.nan
+
+
+def finite(name: str, value: Any) -> float:
+    if not math.isfinite(number := _number(value)):
+        raise EAICError(f"{name} must be one finite number, but is {value!r}.")
+    return number
+
+
+def non_negative(name: str, value: Any) -> float:
+    number = _number(value)
     if not 0 <= number < math.inf:
         raise EAICError(f"{name} must be one finite number that is not negative, but is {value!r}.")
     return number

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,9 +44,23 @@ class Family:
         return type(self).__name__.lower()
 
     @property
+    def label(self) -> str:
+        """The name, with any options that aren't the default."""
+        return self.name
+
+    @property
+    def coupled(self) -> bool:
+        """Whether `loss` itself depends on an estimated dispersion, which `with_dispersion` sets."""
+        return False
+
+    @property
     def dispersions(self) -> int:
         """How many dispersions are estimated, and so count toward k and k_eff."""
-        return int(self.dispersion_power > 0)
+        return int(self.dispersion_power > 0 or self.coupled)
+
+    @property
+    def has_remainder(self) -> bool:
+        return type(self).remainder is not Family.remainder
 
     def log_density(self, y: jax.Array, eta: jax.Array) -> jax.Array:
         """The log-density of each observation, with every constant, at weight and dispersion 1."""
@@ -58,6 +73,26 @@ class Family:
     def constant(self, y: jax.Array) -> jax.Array:
         """The part of the log-density that doesn't depend on eta."""
         return jnp.zeros_like(y)
+
+    def unit(self, y: jax.Array) -> jax.Array:
+        """The scale of `loss` at y: a mean that is off by a small share e costs `unit * e ** 2 / 2`."""
+        return y**2
+
+    def remainder(self, precision: jax.Array) -> jax.Array:
+        """What the form above leaves out of the log-density, as a function of `w * unit(y) / phi`."""
+        return jnp.zeros_like(precision)
+
+    def is_atom(self, y: Any) -> Any:
+        """Which responses have a probability though the rest have a density. Only `loss / phi` counts for them."""
+        return y != y
+
+    def with_dispersion(self, dispersion: Any) -> "Family":
+        """A coupled family at a known dispersion."""
+        raise NotImplementedError
+
+    def first_dispersion(self, y: jax.Array, eta: jax.Array, weights: jax.Array) -> jax.Array:
+        """For a coupled family, a guess to start from. It is not positive if 0 is the best."""
+        raise NotImplementedError
 
     def in_support(self, y: np.ndarray) -> np.ndarray:
         """Which of these finite responses are possible."""
@@ -86,7 +121,7 @@ FAMILIES: dict[str, Family] = {}
 
 def as_family(family: str | Family) -> Family:
     if isinstance(family, str):
-        return FAMILIES[one_of("family", family.lower(), FAMILIES)]
+        return FAMILIES[one_of("family", family.lower().replace("-", "_").replace(" ", "_"), FAMILIES)]
     if not isinstance(family, Family):
         raise EAICError(
             f"family={family!r} is not a family. Give one of {', '.join(map(repr, FAMILIES))}, "

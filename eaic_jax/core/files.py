@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from eaic_jax.core.errors import EAICError
 
 Location = str | os.PathLike[str]
+PAGES = (".html", ".htm")
 
 
 def is_location(source: Any) -> bool:
@@ -24,6 +25,16 @@ def as_output(path: Location) -> Path:
         raise EAICError(f"{path} is a folder. Name a file in it.")
     if not path.parent.is_dir():
         raise EAICError(f"Can't write {path}: the folder {path.parent} doesn't exist.")
+    return path
+
+
+def as_report(path: Location, suffixes: tuple[str, ...], sources: Iterable[str]) -> Path:
+    """A path to write a report to, which can't be a checkpoint that was named by a slip."""
+    if (path := as_output(path)).exists():
+        if any(os.path.exists(source) and path.samefile(source) for source in sources):
+            raise EAICError(f"{path} is the checkpoint itself. Name another file.")
+        if path.suffix.lower() not in suffixes:
+            raise EAICError(f"{path} exists and its name doesn't end in {suffixes[0]}, so it is not replaced.")
     return path
 
 

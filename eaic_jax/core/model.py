@@ -2,14 +2,23 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from eaic_jax.core.errors import EAICError, one_of
 from eaic_jax.core.family import Family, as_family
 from eaic_jax.core.penalty import Penalty
+
+
+class Stated(NamedTuple):
+    """What a fit knows about itself that its arrays don't show. Neither size includes a dispersion."""
+
+    k: int
+    df: float
+    flag: str | None
 
 
 class Forward(ABC):
@@ -20,6 +29,9 @@ class Forward(ABC):
     """
 
     kind: str
+    always_counted: tuple[str, ...] = ()
+    """Parameters that no threshold applies to, unless `include` asks for them."""
+    is_linear: bool = False
 
     @abstractmethod
     def __call__(self, params: Any, state: Any, x: Any, key: jax.Array, train: bool) -> tuple[Any, Any]:
@@ -28,6 +40,9 @@ class Forward(ABC):
     @abstractmethod
     def restore(self, params: Any, state: Any) -> Any:
         """The object that the adapter was given, holding these arrays."""
+
+    def stated(self, state: Any) -> Stated | None:
+        return None
 
     def __hash__(self) -> int:
         return hash(type(self))
@@ -75,10 +90,12 @@ class Model:
             changes["family"] = as_family(changes["family"])
         return dataclasses.replace(self, **changes)
 
-    def predict(self, x: Any) -> jax.Array:
-        """The linear predictor or logits for a batch, in evaluation mode."""
-        with jax.default_matmul_precision("highest"):
-            return self.forward(self.params, self.state, x, jax.random.key(0), False)[0]
+    def predict(self, x: Any) -> Any:
+        """The linear predictor or logits for a batch, in evaluation mode. A GLM's is a float64 NumPy array."""
+        widened = self.forward.is_linear and not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((self, x)))
+        with jax.default_matmul_precision("highest"), jax.enable_x64(widened or jax.enable_x64.value):
+            output = self.forward(self.params, self.state, x, jax.random.key(0), False)[0]
+            return np.asarray(output) if widened else output
 
     def to_nnx(self) -> Any:
         """A new NNX module with these parameters and statistics, in evaluation mode."""
@@ -90,14 +107,13 @@ class Model:
 
     def _restore(self, kind: str) -> Any:
         if self.forward.kind != kind:
-            raise EAICError(
-                f"This model came from from_{self.forward.kind}, not from_{kind}. Its arrays are in .params."
-            )
+            maker = "glm" if self.forward.is_linear else f"from_{self.forward.kind}"
+            raise EAICError(f"This model came from {maker}, not from_{kind}. Its arrays are in .params.")
         return self.forward.restore(self.params, self.state)
 
     def __repr__(self) -> str:
         size = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(self.params))
-        parts = [self.forward.kind, f"{size:,} parameters", self.family.name]
+        parts = [self.forward.kind, f"{size:,} parameters", self.family.label]
         parts += [str(self.penalty)] * (self.penalty is not None) + ["diverged"] * self.diverged
         return f"Model({', '.join(parts)})"
 
@@ -105,9 +121,10 @@ class Model:
 def as_model(model: Any) -> Model:
     """Refuse anything that isn't a usable Model."""
     if not isinstance(model, Model):
+        fix = "Wrap it with eaic.from_nnx, eaic.from_linen or eaic.from_function."
         raise EAICError(
             f"Expected a Model, but got a {type(model).__name__}. "
-            "Wrap it with eaic.from_nnx, eaic.from_linen or eaic.from_function."
+            + ("Give its .model and its .data." if isinstance(getattr(model, "model", None), Model) else fix)
         )
     if model.diverged:
         raise EAICError("This model diverged in training. Train it again with a lower learning rate.")

@@ -20,6 +20,10 @@ def _mix(words: np.ndarray) -> np.ndarray:
     return words
 
 
+def fingerprint(words: np.ndarray) -> int:
+    return int(_mix(words).sum() >> np.uint64(1))
+
+
 def _words(values: np.ndarray) -> np.ndarray:
     """Values at float32 precision, so that one data set is itself in any dtype."""
     with np.errstate(over="ignore"):

@@ -52,8 +52,9 @@ def _tally(methods: list[Method], grid: Grid, pools: np.ndarray, sigmas: np.ndar
 def take_census(arrays: Sequence[Any], grid: Grid, pools: np.ndarray, extra_r: Any = ()) -> Census:
     """Count every array over the grid, and at `extra_r`. Arrays with the same entry in `pools` share a sigma."""
     with _counting(arrays, grid.values.size + len(extra_r)) as methods:
-        pieces = Moments(*map(np.concatenate, zip(*(method.moments() for method in methods), strict=True)))
-        moments = pieces.pooled(np.concatenate([method.tensors for method in methods]), len(arrays))
+        nothing = Moments(np.zeros(1, np.int64), *np.zeros((2, 1), np.longdouble))  # In case every array is empty.
+        pieces = Moments(*map(np.concatenate, zip(nothing, *(method.moments() for method in methods), strict=True)))
+        moments = pieces.pooled(np.concatenate([[0], *(method.tensors for method in methods)]), len(arrays))
         if not np.isfinite(moments.spread).all():
             raise NotFinite(np.flatnonzero(~np.isfinite(moments.spread)))
         sigmas = moments.pooled(pools, pools.max() + 1).sigma

@@ -136,7 +136,8 @@ def count_tensors(tensors: Tensors, grid: Grid, what: str = "parameters", extra_
             "If training diverged, lower the learning rate; to count the other tensors, use exclude=."
         ) from None
     whole = census.moments.pooled(together, 1)
-    k, sigma, k_eff = int(whole.size[0]), float(whole.sigma[0]), read_only(census.k_eff(together)[0])
+    k, sigma = int(whole.size[0]) + tensors.always, float(whole.sigma[0])
+    k_eff = read_only(census.k_eff(together)[0] + tensors.always)
     return Counts(k, sigma, k_eff, tensors.excluded, grid, census, tensors.make_names)
 
 

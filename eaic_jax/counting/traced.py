@@ -39,14 +39,15 @@ def k_eff(params: Any, h: Any, *, include: Patterns = None, exclude: Patterns = 
     A traced call can't raise on values: NaN parameters count as large, and a negative h counts everything.
     Convert the result to a float before doubling it, since int32 wraps.
     """
-    arrays = named_tensors(params, include, exclude).arrays
+    tensors = named_tensors(params, include, exclude)
+    arrays = tensors.arrays
     integer = jax.dtypes.canonicalize_dtype(np.int64)
     size = sum(array.size for array in arrays)
     if size > np.iinfo(integer).max:
         raise EAICError(f"{size:,} parameters can overflow {integer}. Use eaic.count, or enable jax_enable_x64.")
     traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(h))
     h = jnp.asarray(h) if traced else as_thresholds("h", h)
-    total = jnp.zeros(h.size, integer)
+    total = jnp.full(h.size, tensors.always, integer)
     for array in arrays:
         if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
             raise EAICError(
@@ -65,5 +66,5 @@ def sigma(params: Any, *, include: Patterns = None, exclude: Patterns = None) ->
     """
     arrays = [jnp.asarray(array, float) for array in named_tensors(params, include, exclude).arrays]
     size = float(sum(array.size for array in arrays))
-    mean = sum(array.sum() for array in arrays) / size
+    mean = sum(array.sum() for array in arrays) / max(size, 1)
     return jnp.sqrt(sum(jnp.square(array - mean).sum() for array in arrays) / max(size - 1, 1))

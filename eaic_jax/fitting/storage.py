@@ -16,6 +16,7 @@ from eaic_jax.tensors.checkpoints import OWN_KEY, OWN_VERSION, Checkpoint
 from eaic_jax.tensors.formats.contents import reading
 from eaic_jax.tensors.matching import match_names
 from eaic_jax.tensors.named import is_key, is_parameter, leaf_names
+from eaic_jax.tensors.selection import components
 from eaic_jax.tensors.sources import checkpoints_of, choose
 
 _STATE = "__state__."
@@ -52,7 +53,7 @@ def save(model: Model, path: Location) -> None:
     arrays = {name: np.asarray(_plain(leaf), order="C") for name, leaf in (_named(model.params) | state).items()}
     record = {
         "version": OWN_VERSION,
-        "family": model.family.name,
+        "family": model.family.label,
         "dispersions": model.family.dispersions,
         "penalty": _described(model.penalty),
         "state": [name for name, array in arrays.items() if name in state or not is_parameter(array)],
@@ -100,10 +101,19 @@ def _by_name(checkpoint: Checkpoint, like: Model) -> tuple[dict[str, Any], list[
     # Statistics are found by the end of their names. Keeping like's own would silently give another model.
     statistics = [name for name, leaf in state.items() if is_parameter(leaf)]
     others = {f".{name.replace('/', '.')}": checkpoint.tensors[name] for name in checkpoint.reasons}
+    home = components(checkpoint.root + next(iter(pairs.values()), ""))
+    homes = [f".{'.'.join(home[:depth])}." for depth in range(1, len(home))]
     for name in statistics:
         ending = name.removeprefix(_STATE[:-1]).removeprefix(".variables")
-        if matches := sorted((other for other in others if other.endswith(ending)), key=len):
-            found[name] = others[matches[0]]
+        closeness = {
+            other: sum(other.startswith(start) for start in homes) for other in others if other.endswith(ending)
+        }
+        nearest = [other for other in closeness if closeness[other] == max(closeness.values())]
+        nearest = [other for other in nearest if other.count(".") == min(each.count(".") for each in nearest)]
+        if len(nearest) > 1:
+            raise EAICError(f"{checkpoint.label} has several candidates for {ending[1:]!r}: {some_of(nearest)}.")
+        if nearest:
+            found[name] = others[nearest[0]]
     lacking = [name for name in (*params, *statistics) if name not in found]
     return found, lacking, [name for name in stored if name not in set(pairs.values())]
 
@@ -127,8 +137,8 @@ def load(path: Location, like: Model) -> Model:
         raise EAICError(f"load needs the path of a checkpoint, but got a {type(path).__name__}.")
     like = as_model(like.replace(diverged=False) if isinstance(like, Model) else like)
     checkpoint = checkpoints_of(path)[-1]()
-    if (family := checkpoint.record.get("family", like.family.name)) != like.family.name:
-        raise EAICError(f"{checkpoint.label} holds a {family} model, but like= is {like.family.name}.")
+    if (family := checkpoint.record.get("family", like.family.label)) != like.family.label:
+        raise EAICError(f"{checkpoint.label} holds a {family} model, but like= is {like.family.label}.")
     found, lacking, spare = _by_name(checkpoint, like)
     if lacking or spare:
         causes = [f"it lacks {some_of(lacking)}"] * bool(lacking) + [f"like= lacks {some_of(spare)}"] * bool(spare)

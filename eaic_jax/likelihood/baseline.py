@@ -12,7 +12,7 @@ from eaic_jax.core.devices import host_device
 from eaic_jax.core.family import Family
 from eaic_jax.likelihood import terms
 from eaic_jax.likelihood.evaluation import Evaluator
-from eaic_jax.likelihood.families import FAMILIES
+from eaic_jax.likelihood.families import FAMILIES, Linked
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -75,7 +75,7 @@ def baseline_loss(evaluator: Evaluator) -> float:
             loss, slope = jax.device_get(_loss_and_slope(family, constant.reshape(start.shape), batch))
             return (float(loss), slope.ravel()) if np.isfinite(loss) else (np.inf, np.zeros(start.size))
 
-        if family == FAMILIES["gaussian"] or (family in FAMILIES.values() and batch.offset is None):
+        if family == FAMILIES["gaussian"] or (isinstance(family, Linked) and batch.offset is None):
             return objective(start)[0]
         from scipy.optimize import minimize
 

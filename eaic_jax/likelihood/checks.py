@@ -48,7 +48,7 @@ def refuse_output(family: Family, batch: Batch, eta: np.ndarray, row: int) -> No
             "Look for an overflow, a log of 0 or bad BatchNorm statistics; mask logits with a finite number."
         )
     raise EAICError(
-        f"Row {row} has no finite {family.name} likelihood, with outputs from {values.min():.4g} to "
+        f"Row {row} has no finite {family.label} likelihood, with outputs from {values.min():.4g} to "
         f"{values.max():.4g}. The model must give the linear predictor, such as the log of a Poisson mean."
     )
 

@@ -60,7 +60,11 @@ def in_models_precision(model: Model, x: Any) -> Any:
     def widen(leaf: Any) -> Any:
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf
-        return leaf.update(dtype=np.float64) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf.astype(np.float64)
+        return (
+            leaf.update(dtype=np.float64)
+            if isinstance(leaf, jax.ShapeDtypeStruct)
+            else leaf.astype(np.float64, copy=False)
+        )
 
     for leaf in jax.tree.leaves(x):
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.size:
@@ -77,6 +81,9 @@ class Chunk(NamedTuple):
     rows: int
     """Before the padding."""
     eta_shape: tuple[int, ...]
+
+    def without_x(self) -> "Chunk":
+        return self._replace(batch=self.batch._replace(x=None))
 
 
 def _padded(batch: Batch, start: int, size: int) -> Batch:

@@ -18,9 +18,12 @@ from eaic_jax.core.threads import cores, in_threads
 from eaic_jax.likelihood import checks, kernels
 from eaic_jax.likelihood.chunks import Chunk, Chunker
 from eaic_jax.likelihood.fit import Fit
+from eaic_jax.likelihood.profiles import Remainder, coupled_losses
 
 MOST_VARIANTS_PER_CALL = 16
 _MOST_KEPT_BYTES = 2**29
+_ROUNDING_32 = 2 * float(np.finfo(np.float32).eps)
+_ROUNDING_64 = 1e-13  # A fitted GLM's coefficients carry more than their own last bit.
 
 
 class Variants(NamedTuple):
@@ -29,6 +32,15 @@ class Variants(NamedTuple):
     edit: kernels.Edit
     shared: Any
     settings: np.ndarray
+
+
+class Totals(NamedTuple):
+    """An entry for each variant."""
+
+    loss: np.ndarray
+    measure: np.ndarray
+    dispersion: np.ndarray
+    """Of a coupled family. Otherwise the loss tells it."""
 
 
 class _Placed(NamedTuple):
@@ -113,49 +125,93 @@ class Evaluator:
 
             checks.check_evaluation_mode(run, batch, rows if self.chunks.splits else None, eta)
 
-    def fit(self) -> Fit:
-        """One pass of the model as it is. Refuses outputs that aren't finite, or not repeatable."""
+    def _coupled(self, chunks: list[Chunk], outputs: list[np.ndarray], dispersion: float | None) -> Any:
+        """The dispersion, and the loss of each observation. It takes the outputs for all the data at once."""
+        parts = []
+        for chunk, output in zip(chunks, outputs, strict=True):
+            batch = chunk.batch
+            eta = output.reshape(batch.y.shape).astype(np.float64) + (0 if batch.offset is None else batch.offset)
+            parts.append(np.stack([batch.y, eta, batch.weights])[:, batch.weights > 0])
+        y, eta, weights = np.hstack(parts)
+        return coupled_losses(self.model.family, y, eta, weights, dispersion)
+
+    def fit(self, dispersion: float | None = None) -> Fit:
+        """One pass of the model as it is. Refuses outputs that aren't finite, or not repeatable.
+
+        A coupled family's loss is at `dispersion`, if that is given.
+        """
+        family = self.model.family
 
         def evaluate(job: tuple[int, _Placed]) -> Any:
             number, placed = job
             output = self._output(placed.x)
             sums = self._sums(output, 1, placed)
             with jax.enable_x64(True):
-                (row_loss, totals), fixed = jax.device_get(
-                    (sums, kernels.data_sums(self.model.family, placed.response))
+                (row_loss, totals), (fixed, precisions) = jax.device_get(
+                    (sums, kernels.data_sums(family, placed.response))
                 )
             self._check(placed.chunk, output, row_loss[0], number == 0)
             live = np.flatnonzero(fixed[1])
             by_row = np.vstack([placed.chunk.first_row + live, row_loss[0, live], fixed[:, live]])
-            return placed.chunk.rows, totals[0], by_row, output.dtype
+            places = np.nonzero(precisions)
+            spread = np.stack([precisions[places], placed.chunk.first_row + places[0]])
+            return placed.chunk.without_x(), output, totals[0], by_row, spread
 
-        totals, parts, epsilon = np.zeros(2), [], 0.0
+        totals, parts, spreads, chunks, outputs, epsilon = np.zeros(2), [], [], [], [], 0.0
         with progress("Scoring", self.data.rows) as advance:
-            for rows, more, by_row, dtype in in_threads(evaluate, enumerate(self._placed()), self._threads):
+            for chunk, output, more, by_row, spread in in_threads(evaluate, enumerate(self._placed()), self._threads):
                 totals += more
                 parts.append(by_row)
-                epsilon = float(np.finfo(np.float64 if dtype == np.float64 else np.float32).eps)
-                advance(rows)
-        rows, row_loss, constant, n, amount, squares = np.hstack(parts)
+                spreads.append(spread)
+                if family.coupled:
+                    chunks.append(chunk)
+                    outputs.append(np.asarray(output))
+                epsilon = _ROUNDING_64 if output.dtype == np.float64 else _ROUNDING_32
+                advance(chunk.rows)
+        rows, row_loss, constant, n, spread_out, amount, precision = np.hstack(parts)
+        if family.coupled:
+            dispersion, losses = self._coupled(chunks, outputs, dispersion)
+            totals[0], row_loss = losses.sum(), np.add.reduceat(losses, (np.cumsum(n) - n).astype(np.intp))
+        precisions, owners = np.hstack(spreads)
         return Fit(
-            family=self.model.family,
+            family=family,
             loss=float(totals[0]),
             measure=float(totals[1]),
             n=int(n.sum()),
             constant=float(constant.sum()),
             amount=float(amount.sum()),
-            rounding=float(squares.sum()) * (2 * epsilon) ** 2,
+            rounding=float(precision.sum()) * epsilon**2 / 2,
             rows=rows.astype(np.intp),
             row_loss=row_loss,
             row_constant=constant,
-            row_n=n,
+            row_n=spread_out,
+            remainder=Remainder(family, precisions, owners) if family.has_remainder else None,
+            coupled_dispersion=dispersion,
         )
 
-    def losses(self, variants: Variants, ceilings: np.ndarray | float = np.inf) -> tuple[np.ndarray, np.ndarray]:
+    def losses(self, variants: Variants, ceilings: np.ndarray | float = np.inf, dispersions: Any = None) -> Totals:
         """Each variant's loss and measure, in one pass.
 
         A variant is dropped as soon as its partial loss exceeds its ceiling, and that partial loss is returned.
+        A coupled family's losses are at `dispersions`, if those are given.
         """
+        count = len(variants.settings)
+        found = np.full(count, np.nan) if dispersions is None else np.array(dispersions, np.float64)
+        if not self.model.family.coupled:
+            return Totals(*self._pass(variants, ceilings, None).T, found)
+        totals, most = np.zeros((count, 2)), max(_MOST_KEPT_BYTES // (8 * self.data.n), 1)
+        for start in range(0, count, most):  # Their outputs must be held, so only so many go in a pass.
+            some = variants._replace(settings=variants.settings[start : start + most])
+            kept: list[list[Any]] = [[] for _ in some.settings]
+            totals[start : start + most] = self._pass(some, np.inf, kept)
+            for i, pairs in enumerate(kept, start):
+                chunks, outputs = map(list, zip(*pairs, strict=True))
+                found[i], losses = self._coupled(chunks, outputs, found[i])
+                totals[i, 0] = losses.sum()
+        return Totals(totals[:, 0], totals[:, 1], found)
+
+    def _pass(self, variants: Variants, ceilings: np.ndarray | float, kept: list[list[Any]] | None) -> np.ndarray:
+        """Adds each variant's chunks and outputs to its list in `kept`, if there is one."""
         totals = np.zeros((len(variants.settings), 2))
 
         def jobs() -> Iterator[tuple[_Placed, np.ndarray, int]]:
@@ -169,7 +225,7 @@ class Evaluator:
                     calls = max(math.ceil(len(alive) / stack), self._threads * placed.chunk.rows // self.data.rows)
                     yield from ((placed, some, stack) for some in np.array_split(alive, min(calls, len(alive))))
 
-        def evaluate(job: tuple[_Placed, np.ndarray, int]) -> tuple[np.ndarray, Any, int]:
+        def evaluate(job: tuple[_Placed, np.ndarray, int]) -> tuple[np.ndarray, Any, Chunk, Any]:
             placed, some, stack = job
             model, settings = self.model, variants.settings[np.resize(some, stack)]
             with jax.enable_x64(self._float64):
@@ -183,12 +239,15 @@ class Evaluator:
                     settings,
                     np.int32(len(some)),
                 )
-            return some, np.asarray(self._sums(outputs, len(some), placed).totals)[: len(some)], placed.chunk.rows
+            sums = np.asarray(self._sums(outputs, len(some), placed).totals)[: len(some)]
+            return some, sums, placed.chunk.without_x(), None if kept is None else np.asarray(outputs)
 
         # Whatever is under way when a variant is dropped was for nothing.
         ahead = self._threads if np.isfinite(ceilings).any() else 0
         with progress("Sweeping", self.data.rows * len(totals)) as advance:
-            for some, more, rows in in_threads(evaluate, jobs() if len(totals) else (), self._threads, ahead):
+            for some, more, chunk, outputs in in_threads(evaluate, jobs() if len(totals) else (), self._threads, ahead):
                 totals[some] += more
-                advance(rows * len(some))
-        return totals[:, 0], totals[:, 1]
+                for place, variant in enumerate(some) if kept else ():
+                    kept[variant].append((chunk, outputs[place]))  # pyright: ignore[reportOptionalSubscript]
+                advance(chunk.rows * len(some))
+        return totals

@@ -59,6 +59,8 @@ def edited_outputs(
         # The barrier keeps the edit out of the model's own fusions, so that it rounds as `output` does.
         return _evaluate(forward, lax.optimization_barrier(edit(params, shared, setting)), state, x, 0)
 
+    if forward.is_linear:  # One product with all the variants reads the design once.
+        return jax.vmap(variant)(settings)
     return _for_first(count, variant, settings)
 
 
@@ -74,6 +76,8 @@ def _by_row(values: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def sums(family: Family, measured: bool, outputs: jax.Array, count: Any, batch: Batch) -> Sums:
+    family = family.with_dispersion(0.0) if family.coupled else family  # Enough to tell which outputs are valid.
+
     def one(output: jax.Array) -> Sums:
         eta = terms.predictor(family, output, batch)
         finite = jnp.isfinite(eta).all(axis=-1) if family.vector_output else jnp.isfinite(eta)
@@ -86,9 +90,16 @@ def sums(family: Family, measured: bool, outputs: jax.Array, count: Any, batch: 
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def data_sums(family: Family, batch: Batch) -> jax.Array:
-    """What no model changes, by row: the constant, the observations, the weight x trials, and w y^2 / 2."""
+def data_sums(family: Family, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """What no model changes.
+
+    By row: the constant, the observations, those with a density, the weight x trials, and the precision. And each
+    observation's precision, if the family needs them.
+    """
     amount = batch.weights * (1 if batch.trials is None else batch.trials)
-    live = batch.weights > 0
-    observed = [jnp.where(live, values, 0) for values in (1.0, amount, batch.weights * batch.y**2 / 2)]
-    return jnp.stack([_by_row(values) for values in (terms.constants(family, batch), *observed)])
+    precisions = terms.precisions(family, batch)
+    observed = [
+        jnp.where(batch.weights > 0, v, 0.0) for v in (1.0, terms.spread_out(family, batch), amount, precisions)
+    ]
+    by_row = jnp.stack([_by_row(values) for values in (terms.constants(family, batch), *observed)])
+    return by_row, precisions.reshape(len(precisions), -1)[:, : None if family.has_remainder else 0]

@@ -9,6 +9,7 @@ from eaic_jax.core.batch import Batch, spread, without_ones
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.family import Family
 from eaic_jax.core.model import Model, as_model
+from eaic_jax.likelihood import dispersions
 
 
 def _advice(family: Family, given: tuple[int, ...], wanted: tuple[int, ...]) -> str:
@@ -66,6 +67,9 @@ def _observed(family: Family, values: jax.Array, batch: Batch, factor: Any) -> j
 
 
 def losses(family: Family, eta: jax.Array, batch: Batch) -> jax.Array:
+    """A coupled family takes the dispersion that is best for this batch."""
+    if family.coupled:
+        family = family.with_dispersion(dispersions.coupled(family, batch.y, eta, batch.weights))
     return _observed(family, given_trials(family, batch).loss(batch.y, eta), batch, batch.weights)
 
 
@@ -73,19 +77,32 @@ def measures(family: Family, eta: jax.Array, batch: Batch) -> jax.Array:
     return _observed(family, given_trials(family, batch).measure(batch.y, eta), batch, batch.weights)
 
 
+def spread_out(family: Family, batch: Batch) -> Any:
+    """The observations that have a density, so that a dispersion's logarithm enters for them."""
+    return (batch.weights > 0) & ~family.is_atom(batch.y)
+
+
 def constants(family: Family, batch: Batch) -> jax.Array:
     constant = given_trials(family, batch).constant(batch.y)
-    if family.dispersions:  # A weight divides the dispersion.
-        return _observed(family, constant + family.dispersion_power * jnp.log(batch.weights), batch, 1)
+    if family.dispersion_power:  # A weight divides the dispersion.
+        constant += family.dispersion_power * jnp.log(batch.weights)
+        return _observed(family, constant, batch, spread_out(family, batch))
     return _observed(family, constant, batch, batch.weights)
 
 
+def precisions(family: Family, batch: Batch) -> jax.Array:
+    return jnp.where(spread_out(family, batch), batch.weights * family.unit(batch.y), 0)
+
+
 def best_dispersion(family: Family, loss: Any, n: Any) -> Any:
-    return loss / (family.dispersion_power * n) if family.dispersions else 1.0
+    """But for any remainder."""
+    return loss / (family.dispersion_power * n) if family.dispersion_power else 1.0
 
 
 def combine(family: Family, constant: Any, loss: Any, n: Any, dispersion: Any, log: Any) -> Any:
-    """The log-likelihood of n observations, from the sums of their constants and losses."""
+    """The log-likelihood of n observations, from the sums of their constants and losses, but for any remainder."""
+    if not family.dispersion_power:
+        return constant - loss
     return constant - loss / dispersion - family.dispersion_power * n * log(dispersion)
 
 
@@ -106,10 +123,17 @@ def log_likelihood(
 
     weights = like_y("weights", 1 if weights is None else weights)
     batch = Batch(x, y, weights, like_y("offset", offset), like_y("trials", trials))
-    loss = losses(family, predictor(family, model.predict(x), batch), batch)
-    observed = (weights > 0).astype(y.dtype)
-    if dispersion is None:
-        dispersion = best_dispersion(family, loss.sum(), observed.sum())
-    elif not family.dispersions:
+    if dispersion is not None and not family.dispersions:
         raise EAICError(f"The {family.name} family has no dispersion. Leave dispersion= out.")
-    return combine(family, constants(family, batch), loss, observed, dispersion, jnp.log)
+    if dispersion is not None and family.coupled:
+        family = family.with_dispersion(jnp.asarray(dispersion, float))
+    loss = losses(family, predictor(family, jnp.asarray(model.predict(x)), batch), batch)
+    observed, constant = spread_out(family, batch).astype(y.dtype), constants(family, batch)
+    if family.has_remainder:
+        given = precisions(family, batch), observed
+        if dispersion is None:
+            dispersion = dispersions.with_remainder(family, *jax.lax.stop_gradient((loss.sum(), *given)))
+        constant += dispersions.remainders(family, *given, dispersion)
+    elif dispersion is None:
+        dispersion = best_dispersion(family, loss.sum(), observed.sum())
+    return combine(family, constant, loss, observed, dispersion, jnp.log)

@@ -16,7 +16,7 @@ from eaic_jax.auditing.diff_results import Diff
 from eaic_jax.auditing.findings import CAVEAT
 from eaic_jax.core.display import Table, laid_out, printable
 from eaic_jax.core.errors import EAICError
-from eaic_jax.core.files import Location, replacing
+from eaic_jax.core.files import PAGES, Location, as_report, replacing
 from eaic_jax.report.checkpoint_plots import HEAT, heat_title, plot_curves, render
 
 _SHADES = 24
@@ -68,5 +68,6 @@ def write_html(result: Audit | Diff, path: Location) -> None:
     """Write a self-contained page: the findings, the threshold curve, a heat map of layers and sortable tables."""
     if not isinstance(result, Audit | Diff):
         raise EAICError(f"write_html takes the result of audit or diff, but got a {type(result).__name__}.")
-    with replacing(path) as partial:
+    sources = [result.source] if isinstance(result, Audit) else [result.first, result.second]
+    with replacing(as_report(path, PAGES, sources)) as partial:
         partial.write_text(_page(result), "utf-8")

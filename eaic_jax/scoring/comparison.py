@@ -1,29 +1,42 @@
 """`compare`: score some models on the same observations, and rank them."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from eaic_jax.adapters.statsmodels_results import from_statsmodels, is_statsmodels
 from eaic_jax.core.data import Data, as_data
 from eaic_jax.core.errors import EAICError, concerning, one_of
+from eaic_jax.core.fitted import Fitted
 from eaic_jax.core.model import Model, as_model
 from eaic_jax.core.progress import progress
 from eaic_jax.core.score import CRITERIA, Score
 from eaic_jax.likelihood.evaluation import Evaluator
-from eaic_jax.scoring.ranking import Candidate, Comparison, rank
+from eaic_jax.scoring.fairness import on_columns_scale, refuse_unlike, to_correct
+from eaic_jax.scoring.ranking import DIVERGED, Candidate, Comparison, rank
 from eaic_jax.scoring.scores import score
 from eaic_jax.tensors.selection import Patterns
 
 Criterion = Callable[[Model, Data], Any]
-_COLUMNS = ("name", "rank", "n", "k", "k_eff", "h", "log_likelihood", "difference", "standard_error", "flag")
+_COLUMNS = ("name", "rank", "n", "k", "df", "k_eff", "h", "log_likelihood", "difference", "standard_error", "flag")
+_COLUMNS += ("fit_gained", "penalty_paid", "weight")
 
 
-def _from_score(name: str, scored: Score) -> Candidate:
-    terms = (scored.observations, -2 * scored.pointwise)
+def _with_score(candidate: Candidate, scored: Score) -> Candidate:
     values = {criterion: getattr(scored, criterion) for criterion in CRITERIA}
-    return Candidate(name, scored, scored.flag, values, dict.fromkeys(CRITERIA, terms))
+    terms = {} if scored.pointwise is None else dict.fromkeys(CRITERIA, (scored.observations, -2 * scored.pointwise))
+    return Candidate(candidate.name, scored, scored.flag, candidate.values | values, candidate.pointwise | terms)
+
+
+def _corrected(candidate: Candidate, scored: Score, test: Data | None) -> Candidate:
+    """On the scale of the response's column. A squared error has no such correction, so it is dropped."""
+    candidate = _with_score(candidate, on_columns_scale(scored))
+    if test and (transform := test.origin.transform):
+        terms = candidate.pointwise["test_loss"][1] - transform.log_slopes / test.n
+        candidate.pointwise["test_loss"] = (transform.observations, terms)
+        candidate.values.update(test_loss=float(terms.sum()), test_mse=None)
+    return candidate
 
 
 def _add_criterion(candidate: Candidate, name: str, result: Any) -> None:
@@ -36,30 +49,19 @@ def _add_criterion(candidate: Candidate, name: str, result: Any) -> None:
 
 
 def _add_held_out(candidate: Candidate, model: Model, test: Data, batch_size: int | None) -> None:
-    with concerning("the test data"):
-        fit = Evaluator(model, test, batch_size, measured=True).fit()
     dispersion = candidate.score.dispersion if candidate.score and model.family.dispersions else 1.0
+    with concerning("the test data"):
+        fit = Evaluator(model, test, batch_size, measured=True).fit(dispersion)
     candidate.values.update({k: float(v) for k, v in fit.held_out(fit.loss, fit.measure, dispersion).items()})
     candidate.pointwise["test_loss"] = (test.observations, -fit.pointwise(dispersion or 0.0) / fit.n)
 
 
-def _refuse_unlike(names: tuple[str, str], first: Score, other: Score) -> None:
-    difference = first.observations.difference(other.observations)
-    if not difference and first.discrete != other.discrete:
-        difference = f"one has a probability and the other a density ({first.family} and {other.family})"
-    if difference:
-        raise EAICError(
-            f"{names[0]!r} and {names[1]!r} can't be compared: {difference}. Criteria compare models of the "
-            "same observations, with the same response, weights and kind of likelihood."
-        )
-
-
 def compare(
-    models: Mapping[str, Model | Score],
+    models: Mapping[str, Any],
     data: Data | None = None,
     *,
-    by: str = "eaic",
-    test: Data | None = None,
+    by: str | None = None,
+    test: Any = None,
     criteria: Mapping[str, Criterion] | None = None,
     r: Any = None,
     h: Any = None,
@@ -71,52 +73,73 @@ def compare(
     """Rank models of the same observations.
 
     Args:
-        models: A mapping from names to Models or Scores.
-        data: The training data. Scores don't need it.
-        by: "aic", "aicc", "bic", "eaic", "test_loss", or the name of one of `criteria`.
-        test: Held-out data. Adds its loss, and each criterion's rank correlation with that loss.
+        models: A mapping from names to Models, GLM fits, statsmodels results or Scores.
+        data: The training data. Only Models need it.
+        by: "aic", "aicc", "bic", "eaic", "test_loss", or the name of one of `criteria`. The default is "eaic" if
+            there is a network among the models, and otherwise "aic".
+        test: Held-out Data, or a table for GLM fits. Adds its loss, and each criterion's rank correlation with that.
         criteria: More columns. `f(model, data)` gives a number, where lower is better, or a term for each row,
             which also yields a standard error.
 
     The other arguments are as for `score`.
     """
     if not isinstance(models, Mapping) or not models:
-        raise EAICError("compare needs a mapping from names to Models or Scores, such as {'small': model, ...}.")
+        raise EAICError("compare needs a mapping from names to Models, fits or Scores, such as {'small': model, ...}.")
     criteria = dict(criteria or {})
     for name, criterion in criteria.items():
         if not callable(criterion) or name in _COLUMNS + CRITERIA or str(name).startswith("test_"):
             raise EAICError(
                 f"criteria[{name!r}] must be a function of (model, data), under a name no other column has."
             )
-    test = None if test is None else as_data(test, "test")
-    one_of("by", by, [*CRITERIA, *criteria, *["test_loss"] * (test is not None)])
-    if any(isinstance(entry, Score) for entry in models.values()) and (criteria or test):
+    one_of("by", by or "aic", [*CRITERIA, *criteria, *["test_loss"] * (test is not None)])
+    if any(isinstance(entry, Score) for entry in models.values()) and (criteria or test is not None):
         raise EAICError("test= and criteria= run the models, so they need Models, not Scores.")
     options = {"h": h, "sigma": sigma, "include": include, "exclude": exclude, "batch_size": batch_size}
-    scored = functools.partial(score, r=r, **options)
+    usual = r is None and sigma == "global" and all(option is None for option in (h, include, exclude))
+    tests: dict[str, Data] = {}
 
     def candidate(name: str, entry: Any) -> Candidate:
+        found = Candidate(name, None, None, {}, {})
         if isinstance(entry, Score):
             if r is not None or h is not None:
                 raise EAICError("a Score keeps the threshold that it was made with. Give r= or h= to score instead.")
-            return _from_score(name, entry)
+            return _with_score(found, entry)
         if getattr(entry, "diverged", False):
-            return Candidate(name, None, "diverged", {}, {})
-        model, training = as_model(entry), as_data(data)
-        found = _from_score(name, scored(model, training))
+            return Candidate(name, None, DIVERGED, {}, {})
+        if isinstance(entry, Fitted):
+            model, training = entry.model, entry.data
+        else:
+            model, training = from_statsmodels(entry) if is_statsmodels(entry) else (as_model(entry), as_data(data))
+        known = isinstance(entry, Fitted) and usual
+        found = _with_score(found, entry.score if known else score(model, training, r, **options))
         for label, criterion in criteria.items():
             _add_criterion(found, label, criterion(model, training))
         if test is not None:
-            _add_held_out(found, model, test, batch_size)
+            own = isinstance(entry, Fitted) and not isinstance(test, Data)
+            tests[name] = entry.data_for(test) if own else as_data(test, "test")
+            if len({(each.n, each.origin.rows) for each in tests.values()}) > 1:
+                raise EAICError("missing values leave it on other test rows than the rest. Drop those rows first.")
+            _add_held_out(found, model, tests[name], batch_size)
         return found
 
-    candidates: list[Candidate] = []
+    candidates: dict[str, Candidate] = {}
+    scores: dict[str, Score] = {}
     with progress("Comparing", len(models)) as advance:
         for name, entry in models.items():
             with concerning(f"Model {name!r}"):
-                candidates.append(candidate(name, entry))
-            if latest := candidates[-1].score:
-                first, first_score = next((c.name, c.score) for c in candidates if c.score)
-                _refuse_unlike((first, name), first_score, latest)
+                candidates[name] = candidate(name, entry)
+            if latest := candidates[name].score:
+                refuse_unlike(scores, name, latest)
+                scores[name] = latest
             advance(1)
-    return rank(candidates, by, [*CRITERIA, *criteria])
+    notes = list(dict.fromkeys(note for each in scores.values() if each.origin for note in each.origin.notes))
+    for name in to_correct(scores):
+        candidates[name] = _corrected(candidates[name], scores[name], tests.get(name))
+        expression, column, *_ = scores[name].origin.transform  # pyright: ignore
+        notes.append(
+            f"{name!r} models {expression}, so its log L is corrected by the Jacobian to a density of {column}."
+        )
+    if len(scores) > 1 and any(each.observations is None for each in scores.values()):
+        notes.append("Given values can't be checked: they must be for the same observations, with every constant.")
+    by = by or ("eaic" if any(each.is_network for each in scores.values()) else "aic")
+    return rank(list(candidates.values()), by, [*CRITERIA, *criteria], notes)

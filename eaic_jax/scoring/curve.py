@@ -14,10 +14,11 @@ from eaic_jax.core.score import TIE, akaike
 from eaic_jax.counting.counts import count_tensors
 from eaic_jax.counting.grid import make_grid
 from eaic_jax.likelihood.baseline import baseline_loss
-from eaic_jax.likelihood.evaluation import Evaluator, Variants
+from eaic_jax.likelihood.evaluation import Evaluator, Totals, Variants
 from eaic_jax.likelihood.fit import Fit
 from eaic_jax.scoring.masks import make_variants
 from eaic_jax.scoring.pruning import Row, Rule
+from eaic_jax.scoring.scores import sizes
 from eaic_jax.scoring.thresholding import Importance, default_grid, signed_importance
 from eaic_jax.tensors.named import named_tensors
 from eaic_jax.tensors.selection import Patterns
@@ -84,7 +85,7 @@ class Curve:
         self._tensors, self.values = tensors, grid.values
         counts = count_tensors(tensors, dataclasses.replace(grid, values=np.append(grid.values, 0)), what)
         nonzero = int(counts.k_eff[-1]) if nonzero is None else nonzero
-        self.k, self.sigma = counts.k + model.family.dispersions, counts.sigma
+        self.k, self.sigma = sizes(model, counts.k, options.exclude).k + model.family.dispersions, counts.sigma
 
         self.evaluator = Evaluator(model, data, options.batch_size)
         if many_passes:
@@ -93,7 +94,8 @@ class Curve:
 
         dispersions = model.family.dispersions
         shapes = [array.shape for array in tensors.arrays]
-        rule = Rule(tensors.positions, shapes, counts.tensor_h[:, :-1], None if self._own else tensors.arrays)
+        importance = None if self._own else tensors.arrays
+        rule = Rule(tensors.positions, shapes, counts.tensor_h[:, :-1], importance, dispersions + tensors.always)
         log_likelihood = float(self.fit.log_likelihood(self.fit.loss))
         h, k_eff = None if counts.h is None else counts.h[:-1], counts.k_eff[:-1] + dispersions
         self.points = Points(counts.r[:-1], h, k_eff, log_likelihood, nonzero + dispersions, rule)
@@ -109,12 +111,16 @@ class Curve:
     def variants(self, masks: Any) -> Variants:
         return self._variants._replace(settings=self._variants.settings[masks])
 
-    def losses(self, evaluator: Evaluator, unpruned: Fit) -> tuple[np.ndarray, np.ndarray]:
-        """The loss and the measure at every point, on the training data or on other data."""
-        loss, measure = (np.full(len(self.mask_k_eff), value) for value in (unpruned.loss, unpruned.measure))
+    def totals(self, evaluator: Evaluator, unpruned: Fit, dispersions: Any = None) -> Totals:
+        """At every point, on the training data, or on other data at the training data's dispersions."""
+        own = (unpruned.loss, unpruned.measure, unpruned.coupled_dispersion or 0.0)
+        loss, measure, dispersion = (np.full(len(self.mask_k_eff), value) for value in own)
         masks = np.flatnonzero(~self.removes_nothing)
-        loss[masks], measure[masks] = evaluator.losses(self.variants(masks))
-        return loss[self.mask_of], measure[self.mask_of]
+        given = None if dispersions is None else dispersions[self._first_points[masks]]
+        loss[masks], measure[masks], dispersion[masks] = evaluator.losses(self.variants(masks), dispersions=given)
+        if not self.model.family.coupled and dispersions is None:
+            dispersion[:] = unpruned.dispersion(loss)
+        return Totals(loss[self.mask_of], measure[self.mask_of], dispersion[self.mask_of])
 
     @functools.cached_property
     def safe_floor(self) -> float:

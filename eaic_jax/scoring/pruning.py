@@ -28,6 +28,8 @@ class Rule(NamedTuple):
     shapes: list[tuple[int, ...]]
     thresholds: np.ndarray
     importance: list[Any] | None
+    unpruned: int = 0
+    """What counts toward k_eff besides: dispersions, and a GLM's intercept."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -84,7 +86,7 @@ def _by_row(model: Model, row: Row) -> Model:
     shapes = dict(enumerate(map(np.shape, jax.tree.leaves(model.params))))
     if [shapes.get(position) for position in row._rule.positions] == row._rule.shapes:
         pruned, kept = _pruned(model, row._rule)
-        if kept + model.family.dispersions == row.k_eff:
+        if kept + row._rule.unpruned == row.k_eff:
             return pruned
     raise EAICError("This row comes from a sweep of another model. Sweep this one, or prune it with h=row.h.")
 

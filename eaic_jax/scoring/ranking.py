@@ -11,13 +11,14 @@ import numpy as np
 from eaic_jax.core.display import Result, Table, frame
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.observations import Observations
-from eaic_jax.core.score import CRITERIA, TIE, Score
+from eaic_jax.core.score import CRITERIA, FLAG_NOTES, TIE, ZERO_RESIDUAL, Score
 from eaic_jax.scoring.agreement import Agreement, kendall
 
 if TYPE_CHECKING:
     import pandas as pd
 
 LITTLE_SEPARATION = 2
+DIVERGED = "diverged"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Candidate:
 
     def value(self, by: str) -> float | None:
         """None if it can't be ranked."""
-        return None if self.flag else self.values.get(by)
+        return None if self.flag in (DIVERGED, ZERO_RESIDUAL) else self.values.get(by)
 
 
 def _ranked(candidates: Sequence[Candidate], by: str) -> list[tuple[int, Candidate]]:
@@ -44,7 +45,7 @@ def _ranked(candidates: Sequence[Candidate], by: str) -> list[tuple[int, Candida
         ranks.append(ranks[-1] if tied else place)
         anchor = anchor if tied else candidate.values[by]
     sizes = ("k_eff", "k") if by == "eaic" else ("k", "k_eff")
-    return sorted(zip(ranks, rising, strict=True), key=lambda e: (e[0], *(getattr(e[1].score, s) for s in sizes)))
+    return sorted(zip(ranks, rising, strict=True), key=lambda e: (e[0], *(getattr(e[1].score, s) or 0 for s in sizes)))
 
 
 def _standard_error(candidate: Candidate, best: Candidate, by: str) -> float | None:
@@ -96,7 +97,12 @@ class Comparison(Result):
         return frame(columns, index="name")
 
     def _tables(self) -> list[Table]:
-        hidden = {"n", "aicc", "bic"} - {self.by}
+        if any(score.is_network for score in self._scores.values()):
+            hidden = {"n", "df", "aicc", "bic", "fit_gained", "penalty_paid"}
+        else:  # For GLMs, the split of each difference says more.
+            hidden = {"n", "k_eff", "h", "aic", "aicc", "bic", "eaic", "standard_error"}
+            hidden |= {"df"} if self._columns["df"] == self._columns["k"] else set()
+        hidden -= {self.by, *["k_eff", "h"] * (self.by == "eaic")}
         shown = {name: values for name, values in self._columns.items() if name not in hidden}
         tables = [Table(f"Ranked by {self.by}, lower is better. Best of these: {self.best}", shown, self.notes)]
         if self.agreement:
@@ -117,28 +123,46 @@ def _notes(by: str, ranked: list[tuple[int, Candidate]], columns: dict[str, list
             notes.append(f"{pair} are under {LITTLE_SEPARATION} apart, which is little separation.")
         elif error is not None and gap < 2 * error:
             notes.append(f"{pair} are under two standard errors apart.")
-    if by in best.pointwise and None in columns["standard_error"][1 : len(ranked)]:
+    if all(by in c.pointwise for _, c in ranked) and None in columns["standard_error"][1 : len(ranked)]:
         notes.append("Models scored on the same rows in another order can't be paired, so have no standard error.")
-    if by in CRITERIA and any(c.score and c.score.k_eff > c.score.n for _, c in ranked):
+    if by in CRITERIA and any(
+        c.score and c.score.is_network and (c.score.k_eff or 0) > (c.score.n or 0) for _, c in ranked
+    ):
         notes.append("Some models have k_eff above n. There these criteria say little about held-out loss.")
     if len(ranked) < len(columns["name"]):
-        notes.append(f"Models with a flag, or with no value of {by}, have no rank.")
-    return notes
+        notes.append(f"Models that diverged, fit exactly, or have no value of {by} have no rank.")
+    return notes + [FLAG_NOTES[flag] for flag in dict.fromkeys(columns["flag"]) if flag in FLAG_NOTES]
 
 
-def rank(candidates: Sequence[Candidate], by: str, criteria: Sequence[str]) -> Comparison:
+def _split(ranked: list[tuple[int, Candidate]], by: str) -> dict[str, list[float]]:
+    """What the best model gains in fit over each, and what it pays for that. Also Akaike's weights."""
+    scores = [c.score for _, c in ranked if c.score]
+    gaps = np.array([c.values[by] for _, c in ranked]) - ranked[0][1].values[by]
+    gained = np.array([2 * (scores[0].log_likelihood - score.log_likelihood) for score in scores])
+    columns = {"fit_gained": gained.tolist(), "penalty_paid": ((gained - gaps).round(9) + 0.0).tolist()}
+    if not any(score.is_network for score in scores):  # For networks they are all 0 or 1.
+        odds = np.exp(-np.where([rank == 1 for rank, _ in ranked], 0, gaps) / 2)
+        columns["weight"] = (odds / odds.sum()).tolist()
+    return columns
+
+
+def rank(candidates: Sequence[Candidate], by: str, criteria: Sequence[str], notes: Sequence[str]) -> Comparison:
     ranked = _ranked(candidates, by)
     if not ranked:
-        reasons = sorted({c.flag or f"{by} is undefined" for c in candidates})
+        reasons = sorted(
+            {c.flag if c.values.get(by, 0) is not None and c.flag else f"{by} is undefined" for c in candidates}
+        )
         raise EAICError(f"No model can be ranked ({', '.join(reasons)}). Refit them, or choose another by=.")
     best = ranked[0][1]
     listed = [c for _, c in ranked] + [c for c in candidates if c.value(by) is None]
     unranked = [None] * (len(listed) - len(ranked))
     columns: dict[str, list[Any]] = {"name": [c.name for c in listed], "rank": [r for r, _ in ranked] + unranked}
-    for field in ("n", "k", "k_eff", "h", "log_likelihood"):
+    for field in ("n", "k", "df", "k_eff", "h", "log_likelihood"):
         columns[field] = [getattr(c.score, field, None) for c in listed]
     columns |= {name: [c.values.get(name) for c in listed] for name in criteria}
     columns["difference"] = [0.0 if r == 1 else c.values[by] - best.values[by] for r, c in ranked] + unranked
+    if by in CRITERIA:
+        columns |= {name: values + unranked for name, values in _split(ranked, by).items()}
     columns["standard_error"] = [_standard_error(c, best, by) for _, c in ranked] + unranked
     held_out = dict.fromkeys(name for c in listed for name in c.values if name not in criteria)
     columns |= {name: [c.values.get(name) for c in listed] for name in held_out}
@@ -150,6 +174,6 @@ def rank(candidates: Sequence[Candidate], by: str, criteria: Sequence[str]) -> C
         tied=tuple(c.name for r, c in ranked if r == 1),
         _scores={c.name: c.score for c in listed if c.score},
         _agreement=agreement,
-        notes=tuple(_notes(by, ranked, columns)),
+        notes=(*notes, *_notes(by, ranked, columns)),
         _columns=columns,
     )

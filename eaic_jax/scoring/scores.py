@@ -4,13 +4,26 @@ from typing import Any
 
 from eaic_jax.core.data import Data, as_data
 from eaic_jax.core.display import read_only
-from eaic_jax.core.model import Model, as_model
+from eaic_jax.core.model import Model, Stated, as_model
 from eaic_jax.core.score import ZERO_RESIDUAL, Score
 from eaic_jax.counting.counts import count_tensors
 from eaic_jax.counting.grid import make_grid
 from eaic_jax.likelihood.evaluation import Evaluator
+from eaic_jax.likelihood.fit import Fit
 from eaic_jax.tensors.named import named_tensors
 from eaic_jax.tensors.selection import Patterns
+
+
+def sizes(model: Model, counted: int, exclude: Patterns) -> Stated:
+    """A GLM states its own, unless the caller leaves some of its parameters out."""
+    stated = model.forward.stated(model.state) or Stated(counted, counted, None)
+    return stated if not exclude else Stated(counted, counted, stated.flag)
+
+
+def _kind(fit: Fit) -> str:
+    if fit.family.discrete:
+        return "a probability"
+    return "a density" if fit.spread_out == fit.n else "a density with a probability at zero"
 
 
 def score(
@@ -35,19 +48,22 @@ def score(
     grid = make_grid(r, h, sigma).single("score")
     counts = count_tensors(named_tensors(model, include, exclude), grid)
     fit = Evaluator(model, data, batch_size).fit()
-    family, dispersion = model.family, fit.dispersion(fit.loss)
+    family, dispersion = model.family, float(fit.dispersion(fit.loss))
+    stated = sizes(model, counts.k, exclude)
     return Score(
         n=fit.n,
-        k=counts.k + family.dispersions,
-        df=counts.k + family.dispersions,
+        k=stated.k + family.dispersions,
+        df=stated.df + family.dispersions,
         k_eff=int(counts.k_eff) + family.dispersions,
-        log_likelihood=float(fit.log_likelihood(fit.loss)),
+        log_likelihood=float(fit.log_likelihood(fit.loss, dispersion)),
         h=None if counts.h is None else float(counts.h),
         sigma=counts.sigma,
         family=family.name,
-        discrete=family.discrete,
+        kind=_kind(fit),
         dispersion=dispersion if family.dispersions else None,
-        flag=ZERO_RESIDUAL if fit.zero_residual else None,
+        flag=ZERO_RESIDUAL if fit.zero_residual else stated.flag,
+        is_network=not model.forward.is_linear,
+        origin=data.origin,
         observations=data.observations,
         pointwise=read_only(fit.pointwise(dispersion)),
     )

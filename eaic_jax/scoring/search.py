@@ -30,13 +30,15 @@ class _Search:
         self.curve = curve
         self.log_likelihoods = np.where(curve.removes_nothing, curve.points.log_likelihood, -np.inf)
         """Of each mask, or minus infinity if it was ruled out or never tried."""
+        family = curve.model.family
+        self._bounded = family.bounded and not family.has_remainder
         self._screen = self._sample(np.argsort(-curve.fit.row_loss), _SCREEN_SHARE)
 
     def _sample(self, order: np.ndarray, share: int) -> Evaluator | None:
         """An evaluator for the first of these rows, in whole chunks, if the data is large enough to gain."""
         evaluator = self.curve.evaluator
         batch = evaluator.data.in_memory
-        if batch is None or not self.curve.model.family.bounded:
+        if batch is None or not self._bounded:
             return None
         size, _ = evaluator.chunks.plan(batch)
         if len(order) < 3 * size:
@@ -58,7 +60,7 @@ class _Search:
         The rows that the unpruned model finds hardest hold most of any mask's loss, so they go first.
         """
         curve = self.curve
-        ceilings = curve.fit.loss_at(floors) * (1 + _ROUNDING) + TIE if curve.model.family.bounded else math.inf
+        ceilings = curve.fit.loss_at(floors) * (1 + _ROUNDING) + TIE if self._bounded else math.inf
         ceilings = np.broadcast_to(ceilings, masks.shape)
         losses, alive = np.zeros(len(masks)), ~curve.removes_nothing[masks]
         screen = self._screen if np.isfinite(ceilings).any() else None

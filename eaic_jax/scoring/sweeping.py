@@ -19,18 +19,18 @@ from eaic_jax.tensors.selection import Patterns
 
 def _sweep(model: Model, data: Data, options: Options, prune: bool, test: Data | None) -> Sweep:
     curve = Curve(model, data, options, many_passes=prune)
-    fit, dispersions = curve.fit, model.family.dispersions
+    fit = curve.fit
     pruned = safe = lowest = None
     held_out, unpruned_held_out = {}, {}
     if prune:
-        loss, _ = curve.losses(curve.evaluator, fit)
-        pruned = read_only(fit.log_likelihood(loss))
+        loss, _, dispersions = curve.totals(curve.evaluator, fit)
+        pruned = read_only(fit.log_likelihood(loss, dispersions))
         safe, lowest = curve.safe_point(pruned), curve.lowest_point(pruned)
         if test is not None:
             with concerning("The test data"):
                 evaluator = Evaluator(curve.evaluator.model, test, options.batch_size, measured=True)
-                test_fit = evaluator.fit()
-                columns = test_fit.held_out(*curve.losses(evaluator, test_fit), fit.dispersion(loss))
+                test_fit = evaluator.fit(fit.coupled_dispersion)
+                columns = test_fit.held_out(*curve.totals(evaluator, test_fit, dispersions)[:2], dispersions)
             held_out = {name: read_only(np.array(values)) for name, values in columns.items()}
             unpruned_held_out = test_fit.held_out(test_fit.loss, test_fit.measure, fit.dispersion(fit.loss))
     return Sweep(
@@ -41,7 +41,7 @@ def _sweep(model: Model, data: Data, options: Options, prune: bool, test: Data |
         zero_residual=fit.zero_residual,
         _points=curve.points,
         _values=curve.values,
-        _empty=curve.points.k_eff == dispersions,
+        _empty=curve.points.k_eff == curve.points.rule.unpruned,
         _safe=safe,
         _lowest=lowest,
         _held_out=held_out,

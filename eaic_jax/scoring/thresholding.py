@@ -49,7 +49,7 @@ def default_grid(tensors: Leaves, per_tensor: bool, what: str) -> Grid:
     Three quarters of the steps follow the share removed. The rest follow its logarithm, to resolve the few
     large weights that a very sparse model may be able to do with.
     """
-    k_eff = count_tensors(tensors, Grid(_CANDIDATES, True, per_tensor), what).k_eff
+    k_eff = count_tensors(tensors, Grid(_CANDIDATES, True, per_tensor), what).k_eff - tensors.always
     most = max(int(k_eff[0]), 1)
     removed = 0.75 * (1 - k_eff / most) + 0.25 * (1 - np.log1p(k_eff) / np.log1p(most))
     chosen = _CANDIDATES[np.searchsorted(removed, np.linspace(0, 1, DEFAULT_POINTS + 1) * removed[-1])]

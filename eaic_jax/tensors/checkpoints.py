@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from eaic_jax.core.errors import EAICError
-from eaic_jax.tensors import copies, screening
+from eaic_jax.tensors import copies, nesting, quantization, screening
 from eaic_jax.tensors.chosen import STATE
 from eaic_jax.tensors.formats import opening
 from eaic_jax.tensors.formats.contents import Contents, Key, reading
+from eaic_jax.tensors.stored import as_stored
 
 OWN_KEY = "eaic_jax"
 """The entry that `save` adds to a safetensors file's metadata."""
@@ -53,7 +54,8 @@ def _own_record(path: Path, text: str) -> dict[str, Any]:
         return record | {"state": list(map(str, record["state"])), "dispersions": int(record["dispersions"])}
 
 
-def _with_masks_applied(checkpoint: Checkpoint, storages: dict[str, Any]) -> None:
+def _with_masks_applied(checkpoint: Checkpoint, storages: dict[str, Any]) -> set[str]:
+    """Gives the names of the products."""
     masked = copies.masked_weights({n: t for n, t in checkpoint.tensors.items() if n not in checkpoint.quantized})
     for dense, (mask, name, product) in masked.items():
         del checkpoint.tensors[dense]
@@ -63,8 +65,7 @@ def _with_masks_applied(checkpoint: Checkpoint, storages: dict[str, Any]) -> Non
             checkpoint.reasons[name] = checkpoint.reasons.pop(dense)
         if dense in storages:
             storages[name] = storages.pop(dense)
-    if masked:
-        checkpoint.notes.append(f"PyTorch's pruning masks were applied to {len(masked):,} of the tensors.")
+    return {name for _, name, _ in masked.values()}
 
 
 def open_checkpoint(path: Path, label: str) -> Checkpoint:
@@ -77,20 +78,31 @@ def open_checkpoint(path: Path, label: str) -> Checkpoint:
         return Checkpoint(label, tensors, reasons, record=record)
     # In a flat file, slashes stand for nesting.
     keys = {name: key if len(key) > 1 else tuple(name.split("/")) for key, name in names.items()}
-    reasons = screening.screen(tensors, keys, boxed)
+    reasons = {name: reason for name in tensors if (reason := screening.by_name(name, tensors, name in boxed))}
     reasons |= {names[key]: reason for key, reason in contents.reasons.items() if key in names}
-    quantized = [name for name in screening.quantized(tensors) if reasons.get(name) != screening.OPTIMIZER]
+    declared = boxed | {names[key] for key in contents.declared}
+    reasons |= nesting.beside_the_model({n: key for n, key in keys.items() if n not in reasons}, tensors, declared)
+    quantized = [name for name in quantization.quantized(tensors) if reasons.get(name) != screening.OPTIMIZER]
     if not quantized and (method := opening.quantization_method(path)):
         raise EAICError(f"{label} is quantized with {method}, its config.json says. Give the weights from before that.")
     reasons = {name: reason for name, reason in reasons.items() if name not in quantized}
     checkpoint = Checkpoint(label, tensors, reasons, quantized=quantized, notes=contents.notes)
     if kept := [name for name in tensors if name not in reasons]:
-        depth = screening.shared_root([keys[name][: len(keys[name]) - (name in boxed)] for name in kept])
+        depth = nesting.shared_root([keys[name][: len(keys[name]) - (name in boxed)] for name in kept])
         checkpoint.root = kept[0][: sum(len(part) + 1 for part in keys[kept[0]][:depth])]
     storages = {names[key]: storage for key, storage in contents.storages.items() if key in names}
-    _with_masks_applied(checkpoint, storages)
+    masked = _with_masks_applied(checkpoint, storages)
     parameters = {name: tensor for name, tensor in tensors.items() if name not in reasons and name not in quantized}
-    checkpoint.ties = copies.ties(parameters, storages)
+    if (devices := copies.replicas(parameters)) > 1:
+        alike = {name: as_stored(tensor) for name, tensor in tensors.items() if tensor.shape[:1] == (devices,)}
+        tensors |= {name: tensor.part(0, tensor.shape[1:]) for name, tensor in alike.items()}
+        parameters = {name: tensors[name] for name in parameters}
+        checkpoint.notes.append(f"The model is stored {devices} times along a first axis, as for pmap. It counts once.")
+    checkpoint.ties = copies.ties(parameters, storages, masked)
+    if applied := masked - checkpoint.ties.keys():
+        checkpoint.notes.append(f"PyTorch's pruning masks were applied to {len(applied):,} of the tensors.")
+    if masked & checkpoint.ties.keys():
+        checkpoint.notes.append("A pruned weight is tied to another use of it, where its values still count.")
     reasons |= {name: f"tied to {kept.removeprefix(checkpoint.root)}" for name, kept in checkpoint.ties.items()}
     if 2 * sum("lora_" in name.lower() for name in parameters) > len(parameters) and not any(
         "base_layer" in name for name in parameters

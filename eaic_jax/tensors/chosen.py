@@ -18,6 +18,8 @@ class Tensors:
     """Names are made on first use, since a count seldom needs them."""
     excluded: dict[str, str]
     """The reason for each tensor that was left out."""
+    always: int = dataclasses.field(default=0, kw_only=True)
+    """How many more parameters count at every threshold, such as a GLM's intercept."""
 
     @property
     def names(self) -> list[str]:

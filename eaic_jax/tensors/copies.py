@@ -11,7 +11,10 @@ import numpy as np
 from eaic_jax.tensors.stored import BLOCK, Stored, as_stored, combined
 
 _EMBEDDING = re.compile(r"embed|(^|[._/])(emb|wte|shared)([._/]|$)", re.IGNORECASE)
-_HEAD = re.compile(r"head|logits|(^|[./])(decoder|output(_projection|_layer)?|proj_out|generator|fc_out)[./]\w+$")
+_HEAD = re.compile(
+    r"head|logits|vocab_projector|lm_loss|embed_out|(^|[./])(decoder|output(_projection|_layer)?|proj_out|generator|fc_out)[./]\w+$"
+)
+_SHARED = re.compile(r"shared|decoder|target|tgt")
 _POSITIONS = re.compile(r"pos(ition|[._/]|$)|wpe", re.IGNORECASE)
 _MASKED = (
     (re.compile(r"(.*)_orig"), r"\1_mask", r"\1"),  # torch.nn.utils.prune
@@ -33,25 +36,42 @@ def _equal_bytes(first: Any, second: Any) -> bool:
     return varied
 
 
+def replicas(tensors: Mapping[str, Any]) -> int:
+    """How many equal copies of the whole model lie along a first axis."""
+    firsts = {tensor.shape[:1] for tensor in tensors.values()}
+    if len(firsts) != 1 or len(tensors) < 2 or any(len(tensor.shape) < 2 for tensor in tensors.values()):
+        return 1
+    largest = as_stored(max(tensors.values(), key=lambda tensor: tensor.size))
+    count, shape = largest.shape[0], (largest.size // max(largest.shape[0], 1),)
+    equal = all(_equal_bytes(largest.part(0, shape), largest.part(i * shape[0], shape)) for i in range(1, count))
+    return count if equal and len(largest.shape) > 2 else 1
+
+
+def _may_share(first: str, second: str) -> bool:
+    """Two towers that start from one model have equal embeddings too, without being tied."""
+    return bool(_HEAD.search(first) or _HEAD.search(second) or _SHARED.search(first) or _SHARED.search(second))
+
+
 def _standing(name: str) -> tuple[bool, bool]:
     """Of tied names, the embedding's is the one to keep, as it is in files that store only one."""
     return not _EMBEDDING.search(name), "embed_tokens" in name or "decoder" in name
 
 
-def ties(tensors: Mapping[str, Any], storages: Mapping[str, Any]) -> dict[str, str]:
+def ties(tensors: Mapping[str, Any], storages: Mapping[str, Any], masked: set[str]) -> dict[str, str]:
     """For each second copy, the tensor that it is tied to.
 
     Equal bytes prove nothing in general, since fresh norms and biases are alike. They do for an embedding and a head.
     """
     found, owners, embeddings = {}, {}, defaultdict(list)
-    for name in sorted(tensors, key=_standing):
+    for name in sorted(tensors, key=lambda name: (name in masked, _standing(name))):
         tensor = tensors[name]
         if name in storages and tensor.size and owners.setdefault(storages[name], name) != name:
             found[name] = owners[storages[name]]
         elif len(tensor.shape) == 2 and not _POSITIONS.search(name):
             is_embedding = _EMBEDDING.search(name)
             alike = embeddings[tensor.shape] if is_embedding or _HEAD.search(name) else []
-            if original := next((other for other in alike if _equal_bytes(tensors[other], tensor)), None):
+            candidates = (other for other in alike if _may_share(other, name))
+            if original := next((other for other in candidates if _equal_bytes(tensors[other], tensor)), None):
                 found[name] = original
             elif is_embedding:
                 alike.append(name)

@@ -4,9 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from eaic_jax.core.errors import EAICError
 from eaic_jax.tensors.selection import components
 
-_WRAPPERS = re.compile(r"^(module\.|params\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(
+    r"^((module|params|model|net|network)\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
 
 
 def _plain(names: Iterable[str], prefix: str = "") -> dict[str, str]:
@@ -33,6 +36,10 @@ def match_names(first: list[str], second: list[str]) -> dict[str, str]:
     direct = pairs(ours, theirs)
     if 2 * len(direct) > min(len(first), len(second)):
         return direct
-    options = [pairs(_plain(first, prefix), theirs) for prefix in _prefixes(ours)]
-    options += [pairs(ours, _plain(second, prefix)) for prefix in _prefixes(theirs)]
-    return max([direct, *options], key=len)
+    options = {prefix: pairs(_plain(first, prefix), theirs) for prefix in _prefixes(ours)}
+    options |= {f"{prefix} of the second": pairs(ours, _plain(second, prefix)) for prefix in _prefixes(theirs)}
+    best = max([direct, *options.values()], key=len)
+    if best is not direct and any(len(other) == len(best) and other != best for other in options.values()):
+        rivals = " and ".join(prefix for prefix, other in options.items() if len(other) == len(best))
+        raise EAICError(f"The tensors under {rivals} match the other checkpoint equally well. Exclude all but one.")
+    return best

@@ -79,5 +79,12 @@ def named_tensors(source: Any, include: Patterns = None, exclude: Patterns = Non
         positions = [position for position, kept in zip(positions, chosen, strict=True) if kept]
         if not any(getattr(leaves[position], "size", 1) for position in positions):
             raise EAICError(f"include={include!r} and exclude={exclude!r} leave no parameters. Widen them.")
+    always = 0
+    if include is None and isinstance(source, Model) and source.forward.always_counted:
+        named = dict(zip(names_at(structure, positions), positions, strict=True))
+        fixed = {name: named.pop(name) for name in source.forward.always_counted if name in named}
+        positions, always = list(named.values()), sum(np.size(leaves[position]) for position in fixed.values())
+        excluded |= dict.fromkeys(fixed, "counted at every threshold, and left out of sigma")
     arrays = [np.asarray(a) if isinstance(a := leaves[position], float) else a for position in positions]
-    return Leaves(arrays, functools.partial(names_at, structure, positions), excluded, positions, structure)
+    make_names = functools.partial(names_at, structure, positions)
+    return Leaves(arrays, make_names, excluded, positions, structure, always=always)

@@ -1,69 +1,78 @@
-"""Which of a checkpoint's tensors are not parameters, judged by whole components of their names, and by shapes."""
+"""Tensors that their own names show not to be parameters. Rules go by whole components of a name."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from eaic_jax.tensors.chosen import KNOWN_COLLECTIONS, NOT_FLOAT, STATE
+from eaic_jax.tensors.chosen import NOT_FLOAT, STATE
 from eaic_jax.tensors.selection import components, sibling
-from eaic_jax.tensors.stored import is_float
+from eaic_jax.tensors.stored import as_stored, is_float
 
 BUFFER = "buffer"
 STATISTIC = "running statistic"
 OPTIMIZER = "optimizer state"
-AVERAGE = "averaged copy of the weights"
 RECORD = "record of the training run"
 
-_STATISTICS = re.compile(r"(running|moving)_(mean|var|variance)|num_batches_tracked")
+_STATISTICS = re.compile(
+    r"(running|moving)_(mean|var|variance)|num_batches_tracked|embed_(avg|sum)|cluster_(size|usage)|init(ializ)?ed"
+)
 _BUFFERS = re.compile(
     r"position_ids|token_type_ids|(original_)?inv_freq|masked_bias|(causal|attn)_mask|(cos|sin)_cached|freqs_cis"
-    r"|final_logits_bias|relative_position_index|relative_coords_table|_float_tensor|cached_(key|value)"
+    r"|final_logits_bias|relative_position_index|relative_coords_table|_float_tensor|cached_(key|value)|pos_weight"
+    r"|e_score_correction_bias|slope_rate|(query|key|diagonal)_decay|layer_scalar|(in|out)put_m(in|ax)"
+    r"|(weight|bias)_integer|(act|fc|weight)_scaling_factor|x_m(in|ax)"
 )
+_TABLES = re.compile(r"pe|pos(itional)?_enc(oding)?|tril|(.*_)?mask")
+_OBSERVERS = {"activation_post_process", "weight_fake_quant"}
 _OPTIMIZER_PART = re.compile(r"opt(imizer)?_states?(_dict)?|param_states|(max_)?exp_avg(_sq)?|momentum_buffer")
-_OPTIMIZER_ROOT = re.compile(r"(.*_)?(opt|optim|optimi[sz]ers?|schedulers?|(grad|amp|loss)_scaler)(_[dg]|_state.*|\d*)")
-_AVERAGE_ROOT = re.compile(r"(.*_)?(ema|swa)(_.*)?")
-_RECORD = re.compile(r"(best_|last_|val_|train_|test_|global_)*(step|epoch|iter(ation)?|loss|acc(uracy)?\d*|lr)s?")
-_ROOTS = ("params", "state_dict", "model_state_dict")
-"""Keys that hold all the parameters, so that what lies beside them is something else."""
-_WRAPPERS = (*_ROOTS, "model", "model_state", "state", "train_state", "net", "network", "module", "target", "optimizer")
-_QUANTIZED = re.compile(
-    r"qweight|qzeros|qvalue|W_q|(nested_)?(absmax|quant_map)|quant_state|SCB|weight_packed|_packed_params"
-)
-_SCALES = re.compile(r"weight_scale(_inv|_2)?|scale_weight")
-
-
-def _twin(name: str, this: str, that: str) -> str:
-    return re.sub(rf"(?<![^./]){this}(?=[./])", that, name, count=1)
+_OPTAX_LINK = re.compile(r"(?P<chain>(.*[./])?\d+[./])(?P<field>mu|nu|trace|sum_of_squares|e_g|e_x)[./](?P<rest>.+)")
+_RECORD = re.compile(r"best_.*|(last_|val_|train_|test_|global_)*(step|epoch|iter(ation)?|loss|acc(uracy)?\d*|lr)s?")
 
 
 def _of_optimizer(name: str, parts: list[str], tensors: Mapping[str, Any]) -> bool:
     if any(map(_OPTIMIZER_PART.fullmatch, parts)):
         return True
-    # Older Flax optimizers hold the model itself.
-    if len(parts) > 1 and _OPTIMIZER_ROOT.fullmatch(parts[0].lower()) and parts[1] not in ("model", "target"):
-        return True
-    moment = re.search(r"(?<![^./])\d+[./](mu|nu|trace)[./]", name)  # A link of an Optax chain.
-    return bool(
-        moment and (moment[1] == "trace" or {_twin(name, "mu", "nu"), _twin(name, "nu", "mu")} <= tensors.keys())
-    )
+    link = _OPTAX_LINK.fullmatch(name)
+    if not link or link["field"] not in ("mu", "nu"):
+        return bool(link)
+    # "mu" alone may be a layer, as in a variational autoencoder.
+    pair = all(f"{link['chain']}{field}{link['chain'][-1]}{link['rest']}" in tensors for field in ("mu", "nu"))
+    return pair or all(part.isdigit() for part in components(link["chain"][:-1]))
+
+
+def _starts_like_a_table(tensor: Any) -> bool:
+    """The first row of a mask, or of sines and cosines, holds only 0, 1 and minus infinity or its stand-ins."""
+    row = as_stored(tensor).read(0, min(tensor.shape[-1], 2**14)).astype(float)
+    return bool(row.any() and ((row == 0) | (row == 1) | (row <= -1e4)).all())
 
 
 def _is_buffer(name: str, parts: list[str], tensors: Mapping[str, Any]) -> bool:
     last, shape = parts[-1], tensors[name].shape
+    if _BUFFERS.fullmatch(last) or _OBSERVERS.intersection(parts) or parts == ["rope", "freqs"]:
+        return True
     if last == "bias":  # GPT-2's causal mask.
         return len(shape) == 4 and shape[:2] == (1, 1) and shape[2] == shape[3] > 1
     if last.endswith(("_u", "_v")):  # Spectral normalization's vectors.
         return f"{name[:-2]}_orig" in tensors or (len(last) == 2 and "parametrizations" in parts)
-    return bool(_BUFFERS.fullmatch(last)) or (last == "version" and shape == (1,)) or parts == ["rope", "freqs"]
+    if _TABLES.fullmatch(last) and len(shape) > 1 and is_float(tensors[name].dtype):
+        return _starts_like_a_table(tensors[name])
+    return (last == "version" and shape == (1,)) or (last == "embed" and f"{name}_avg" in tensors)
 
 
-def _by_name(name: str, tensors: Mapping[str, Any]) -> str | None:
+def _is_statistic(name: str, parts: list[str], tensors: Mapping[str, Any], boxed: bool) -> bool:
+    if _STATISTICS.fullmatch(parts[-1]) or "batch_stats" in parts:
+        return True
+    # NNX records no kinds of variable, so only the pair of names tells. Linen keeps its own out of "params".
+    paired = parts[-1] in ("mean", "var") and sibling(name, "mean") in tensors and sibling(name, "var") in tensors
+    return paired and (boxed or "params" not in parts or sibling(name, "scale") in tensors)
+
+
+def by_name(name: str, tensors: Mapping[str, Any], boxed: bool) -> str | None:
+    """Why a tensor is not a parameter, if it isn't. An NNX variable is `boxed`."""
     parts = components(name)
     if _of_optimizer(name, parts, tensors):
         return OPTIMIZER
-    # NNX records no kinds of variable, so only the pair of names tells.
-    paired = parts[-1] in ("mean", "var") and {sibling(name, "mean"), sibling(name, "var")} <= tensors.keys()
-    if _STATISTICS.fullmatch(parts[-1]) or "batch_stats" in parts or (paired and "params" not in parts):
+    if _is_statistic(name, parts, tensors, boxed):
         return STATISTIC
     if _is_buffer(name, parts, tensors):
         return BUFFER
@@ -72,63 +81,3 @@ def _by_name(name: str, tensors: Mapping[str, Any]) -> str | None:
     if "rngs" in parts:
         return STATE
     return RECORD if _RECORD.fullmatch(name) and tensors[name].size == 1 else None
-
-
-def _beside_roots(keys: Mapping[str, tuple[str, ...]], boxed: set[str]) -> Iterable[str]:
-    """Names that lie beside a key which holds the parameters."""
-    holders = {key[:i]: part for key in keys.values() for i, part in enumerate(key[:-1]) if part in _ROOTS}
-    for name, key in keys.items():
-        for i, part in enumerate(key):
-            # In an NNX module, "params" may be one attribute among others.
-            if key[:i] in holders and part not in _ROOTS and (name not in boxed or part in KNOWN_COLLECTIONS):
-                yield name
-
-
-def screen(tensors: Mapping[str, Any], keys: Mapping[str, tuple[str, ...]], boxed: set[str]) -> dict[str, str]:
-    """The reason for each tensor that is not a parameter. `keys` lead to them, and NNX variables are `boxed`."""
-    reasons = {name: reason for name in tensors if (reason := _by_name(name, tensors))}
-    left = {name: keys[name] for name in tensors if name not in reasons}
-    averaged = [name for name in left if any(_AVERAGE_ROOT.fullmatch(part) for part in _leading(name, left[name]))]
-    if len(averaged) < len(left):
-        reasons |= dict.fromkeys(averaged, AVERAGE)
-        left = {name: key for name, key in left.items() if name not in reasons}
-    reasons |= dict.fromkeys(_beside_roots(left, boxed), STATE)
-    if any(key[0] in _WRAPPERS and "." in key[1] for key in left.values() if len(key) > 1):  # A nested state dict.
-        reasons |= {name: RECORD for name, key in left.items() if len(key) == 1 and "." not in name}
-    return reasons
-
-
-def _leading(name: str, key: tuple[str, ...]) -> list[str]:
-    """The first component of a name, and the first after any wrapper. Deeper down, "ema" may name a layer."""
-    parts = components(name)[:-1]
-    return parts[: 2 if len(key) > 1 and key[0] in _WRAPPERS else 1]
-
-
-def shared_root(keys: list[tuple[str, ...]]) -> int:
-    """How many leading keys only wrap the parameters, and so are no part of their names."""
-    root = 0
-    for depth, parts in enumerate(zip(*(key[:-1] for key in keys), strict=False)):
-        if len(set(parts)) > 1:
-            break
-        if parts[0] in _ROOTS or (parts[0] in _WRAPPERS and depth == root):
-            root = depth + 1
-    return root
-
-
-def quantized(tensors: Mapping[str, Any]) -> list[str]:
-    """The tensors that hold quantized weights, or that are needed to decode them."""
-    found = {}
-    for name, tensor in tensors.items():
-        parts = components(name)
-        weight, floats = sibling(name, "weight"), is_float(tensor.dtype)
-        if marker := next(filter(_QUANTIZED.fullmatch, parts), None):
-            owner = name[: name.rindex(marker)]
-            found |= dict.fromkeys([owner[:-1], f"{owner}weight", f"{owner}scales", name])
-        elif _SCALES.fullmatch(parts[-1]) and weight in tensors and tensors[weight].itemsize == 1:
-            found |= dict.fromkeys([weight, name])
-        elif not floats and tensor.dtype.kind not in "bc" and len(tensor.shape) > 1:
-            if re.fullmatch(r"weight|kernel|embedding|w|_data|.*_blocks", parts[-1]):
-                found[name] = None
-        elif tensor.dtype.name.startswith(("float4_", "float6_", "float8_e8m0")):
-            found[name] = None
-    return [name for name in found if name in tensors]

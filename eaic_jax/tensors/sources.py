@@ -15,6 +15,7 @@ from eaic_jax.tensors import stacks
 from eaic_jax.tensors.checkpoints import Checkpoint, open_checkpoint
 from eaic_jax.tensors.chosen import NOT_SELECTED, Tensors
 from eaic_jax.tensors.formats.opening import find
+from eaic_jax.tensors.screening import BUFFER, STATISTIC
 from eaic_jax.tensors.selection import Patterns, as_patterns, natural_order, select
 from eaic_jax.tensors.stored import Stored, is_float
 
@@ -23,7 +24,7 @@ def _in_memory(source: Any) -> Checkpoint:
     from eaic_jax.core.model import Model
     from eaic_jax.tensors.named import named_tensors
 
-    tensors = named_tensors(source)
+    tensors = named_tensors(source, "*")
     named = dict(zip(tensors.names, tensors.arrays, strict=True))
     if len(named) < len(tensors.arrays):
         raise EAICError("Two leaves of this tree have the same dotted name. Rename one.")
@@ -38,8 +39,7 @@ def checkpoints_of(source: Any) -> list[Callable[[], Checkpoint]]:
     paths, notes = find(source)
 
     def opened(path: Any) -> Checkpoint:
-        is_step = len(paths) > 1 or path.name[-1:].isdigit()
-        checkpoint = open_checkpoint(path, os.fspath(path if is_step else source))
+        checkpoint = open_checkpoint(path, os.fspath(source if os.fspath(source).startswith("hf:/") else path))
         checkpoint.notes += notes
         return checkpoint
 
@@ -70,7 +70,9 @@ def _chosen(checkpoint: Checkpoint, include: Patterns, exclude: Patterns) -> lis
         floats = hits & [is_float(tensor.dtype) for tensor in checkpoint.tensors.values()]
         if not floats.any():
             raise EAICError(f"include={pattern!r} matches only tensors that aren't floats, which can't be counted.")
-        added |= floats
+        # Asking for a whole module, such as an averaged copy, is not asking for its statistics.
+        weights = floats & [checkpoint.reasons.get(name) not in (BUFFER, STATISTIC) for name in names]
+        added |= weights if weights.any() and pattern != "*" else floats
     return select(names, None, exclude, ((usual & np.any(narrowed or [usual], axis=0)) | added).tolist())
 
 
@@ -112,6 +114,7 @@ def parameters(source: Any, *, include: Patterns = None, exclude: Patterns = Non
         include: Glob patterns. Only parameters that match one are taken.
         exclude: Glob patterns. Parameters that match one are left out.
     """
-    tensors = tensors_of(source, include, exclude)
+    everything = None if is_location(source) else "*"  # With a GLM's intercept.
+    tensors = tensors_of(source, everything if include is None else include, exclude)
     arrays = (np.asarray(array) if type(array) is Stored else array for array in tensors.arrays)
     return list(zip(tensors.names, arrays, strict=True))

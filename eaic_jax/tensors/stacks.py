@@ -14,7 +14,7 @@ from eaic_jax.tensors.stored import Stored
 MOST_LAYERS = 1024
 _VECTORS = ("bias", "scale", "b", "offset")
 _MATRICES = ("kernel", "w")
-_SCANNED = re.compile(r"(?i).*(scan|vmap|stacked).*|(.*_)?(layers|blocks)|(encoder|decoder)_?block")
+_SCANNED = re.compile(r"(?i).*(scan|vmap|stacked).*|((?!.*conv).*_)?(layers|blocks)|(encoder|decoder)_?block")
 
 
 def _is_stacked(part: str, members: Mapping[str, tuple[int, ...]]) -> bool:
@@ -29,7 +29,9 @@ def _is_stacked(part: str, members: Mapping[str, tuple[int, ...]]) -> bool:
     vectors = [shape for leaf, shape in leaves if leaf in _VECTORS]
     # Attention's (heads, features) bias goes with a kernel of three axes that ends in both.
     if vectors:
-        return not all(any(kernel[1:] == shape for kernel in kernels) for shape in vectors)
+        return bool(_SCANNED.fullmatch(part)) or not all(
+            any(kernel[1:] == shape for kernel in kernels) for shape in vectors
+        )
     return bool(_SCANNED.fullmatch(part)) and not all(len(s) == 4 and s[0] == s[1] for s in kernels)
 
 

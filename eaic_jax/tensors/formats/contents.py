@@ -21,6 +21,8 @@ class Contents:
     """For tensors that the format itself shows not to be parameters."""
     storages: dict[Key, Any] = dataclasses.field(default_factory=dict)
     """Equal for tensors that share their values."""
+    declared: set[Key] = dataclasses.field(default_factory=set)
+    """Those that were saved as parameter objects."""
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
 

@@ -4,7 +4,6 @@ import argparse
 import pickle
 import re
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -68,13 +67,14 @@ def read_torch(path: Path, zipped: bool) -> Contents:
     torch, contents = _torch(path), Contents()
     with reading(path, "a PyTorch file"):
         saved = _load(torch, path, zipped)
-        groups = saved.items() if isinstance(saved, Mapping) else ()
-        optimizers = {str(name) for name, group in groups if isinstance(group, Mapping) and "param_groups" in group}
+        optimizers = {key[: key.index("param_groups")] for key, _ in nested_items(saved) if "param_groups" in key}
         for key, tensor in nested_items(saved):
             if isinstance(tensor, torch.Tensor):
                 array = contents.tensors[key] = _as_array(torch, key, tensor)
                 layout = sorted(pair for pair in zip(array.strides, array.shape, strict=True) if pair[1] > 1)
                 contents.storages[key] = (array.ctypes.data, array.dtype, *layout)
-                if key[0] in optimizers or (key[0] == "state" and "param_groups" in saved):
+                if isinstance(tensor, torch.nn.Parameter):
+                    contents.declared.add(key)
+                if any(key[: len(owner) + 1] == (*owner, "state") for owner in optimizers):
                     contents.reasons[key] = OPTIMIZER
     return contents
