@@ -6,10 +6,11 @@ import os
 import sys
 from importlib.metadata import version
 
-from benchmarks import counting, sweeping, training
+from benchmarks import counting, glms, sweeping, training
 from benchmarks.harness import describe_device, in_own_process, run
 
-SUITES = {"count": counting, "train": training, "sweep": sweeping}
+SUITES = {"count": counting, "train": training, "sweep": sweeping, "glm": glms}
+ON_MNIST = {"train", "sweep"}
 
 
 def main():
@@ -22,14 +23,14 @@ def main():
     suites = arguments.suites or list(SUITES)
     if set(suites) - set(SUITES):
         parser.error(f"the suites are {', '.join(SUITES)}")
-    if suites != ["count"] and not arguments.mnist:
+    if ON_MNIST.intersection(suites) and not arguments.mnist:
         parser.error("train and sweep need --mnist")
     platform, kind = in_own_process(describe_device)
     on_gpu = platform == "gpu"
     print(
         f"{kind}, {os.cpu_count()} cores;", ", ".join(f"{name} {version(name)}" for name in ("jax", "numpy", "torch"))
     )
-    jobs = (SUITES[name].jobs(on_gpu, *[arguments.mnist] * (name != "count")) for name in suites)
+    jobs = (SUITES[name].jobs(on_gpu, *[arguments.mnist] * (name in ON_MNIST)) for name in suites)
     chosen = (job for job in itertools.chain.from_iterable(jobs) if arguments.only in job.name)
     sys.exit(0 if run(chosen, arguments.seconds, on_gpu) else 1)
 

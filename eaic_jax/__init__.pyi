@@ -21,6 +21,11 @@ from .fitting.population import Population as Population
 from .fitting.storage import load as load
 from .fitting.storage import save as save
 from .fitting.training import train as train
+from .glms.fit_results import GLM as GLM
+from .glms.fits import glm as glm
+from .glms.path_results import GLMPath as GLMPath
+from .glms.paths import glm_path as glm_path
+from .likelihood.families import make_family as make_family
 from .report.page import write_html as write_html
 from .report.plots import plot as plot
 from .scoring.comparison import compare as compare

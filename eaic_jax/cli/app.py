@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from eaic_jax.cli import checkpoints
+from eaic_jax.cli import checkpoints, glms
 from eaic_jax.cli.output import Format, FormatOption, show
 from eaic_jax.core.errors import EAICError
 
@@ -25,6 +25,8 @@ app.add_typer(reproduce, name="reproduce")
 
 app.command()(checkpoints.audit)
 app.command()(checkpoints.diff)
+app.command()(glms.glm)
+app.command()(glms.compare)
 
 
 @app.command()
@@ -42,6 +44,14 @@ def demo(
     for name, plotted in result.plots().items():
         plot(plotted).savefig(out / f"{name}.png")
     print(f"Wrote {', '.join(f'{name}.png' for name in result.plots())} to {out}", file=sys.stderr)
+
+
+@reproduce.command()
+def abalone(style: FormatOption = Format.table) -> None:
+    """The paper's first table: lasso, ridge and least squares on Abalone."""
+    from eaic_jax.experiments.abalone import reproduce_abalone
+
+    show(reproduce_abalone(), style)
 
 
 @reproduce.command()

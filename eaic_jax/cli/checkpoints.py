@@ -7,11 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from eaic_jax.cli.output import Format, FormatOption
+from eaic_jax.cli.output import Format, FormatOption, PlotOption, check_outputs, tell
 from eaic_jax.core.errors import EAICError
 
 _GRID = "a list such as 0.01,0.1,1, or FROM:TO:COUNT for a geometric grid"
-_IMAGES = (".png", ".svg", ".pdf")
 _SOURCE = "A file, a folder, or hf://org/name."
 ROption = Annotated[
     str | None, typer.Option("--r", help=f"Thresholds in units of sigma: {_GRID}.", show_default="0.1", metavar="GRID")
@@ -24,7 +23,6 @@ IncludeOption = Annotated[
 ExcludeOption = Annotated[list[str] | None, typer.Option(help="Leave these tensors out.", metavar="GLOB")]
 DepthOption = Annotated[int | None, typer.Option(help="How many components of a name make a layer.", min=1)]
 HtmlOption = Annotated[Path | None, typer.Option(help="Also write a self-contained page.", metavar="FILE")]
-PlotOption = Annotated[Path | None, typer.Option(help="Also write a plot, as .png, .svg or .pdf.", metavar="FILE")]
 _BY = "Print this table in full. CSV is by tensor unless this is given."
 AuditRows = enum.StrEnum("AuditRows", ["total", "layer", "tensor", "excluded", "step"])
 DiffRows = enum.StrEnum("DiffRows", ["total", "layer", "tensor", "excluded", "unmatched"])
@@ -51,16 +49,6 @@ def _grid(option: str, text: str | None) -> Any:
     return np.geomspace(start, stop, int(count))
 
 
-def _check_outputs(sources: list[str], html: Path | None, plot: Path | None) -> None:
-    """Before the counting."""
-    from eaic_jax.core.files import PAGES, as_report
-
-    if html:
-        as_report(html, PAGES, sources)
-    if plot and as_report(plot, _IMAGES, sources).suffix.lower() not in _IMAGES:
-        raise EAICError(f"--plot needs a name that ends in {' or '.join(_IMAGES)}, but got {plot}.")
-
-
 def _report(result: Any, style: Format, by: str | None, html: Path | None, plot: Path | None) -> None:
     from eaic_jax.report import formats
 
@@ -76,15 +64,13 @@ def _report(result: Any, style: Format, by: str | None, html: Path | None, plot:
 
         write_html(result, html)
     if plot:
-        from eaic_jax.report.checkpoint_plots import write_plot
+        from eaic_jax.report.checkpoint_plots import plot_report
+        from eaic_jax.report.drawing import write_figure
 
-        write_plot(result, plot)
+        write_figure(plot_report(result), plot)
     sys.stdout.writelines(parts)
     if by or style == Format.csv:  # These have no room for them.
-        from eaic_jax.core.display import printable
-
-        for note in result.notes:
-            print(printable(note), file=sys.stderr)
+        tell(result.notes)
 
 
 def audit(
@@ -106,7 +92,7 @@ def audit(
     """Count the effective parameters of a checkpoint: in total, by layer and by tensor."""
     from eaic_jax.auditing.audits import audit as run
 
-    _check_outputs(checkpoints, html, plot)
+    check_outputs(checkpoints, html, plot)
     options: Any = {"include": include, "exclude": exclude, "depth": depth, "curves": bool(html or plot)}
     result = run(checkpoints, _grid("--r", r), h=_grid("--h", h), units=units, log_likelihood=log_likelihood, **options)
     _report(result, style, by, html, plot)
@@ -128,7 +114,7 @@ def diff(
     """Show which weights died and revived between two checkpoints."""
     from eaic_jax.auditing.diffs import diff as run
 
-    _check_outputs([first, second], html, plot)
+    check_outputs([first, second], html, plot)
     options: Any = {"include": include, "exclude": exclude, "depth": depth, "curves": bool(html or plot)}
     result = run(first, second, _grid("--r", r), h=_grid("--h", h), **options)
     _report(result, style, by, html, plot)

@@ -86,10 +86,12 @@ def _cells(name: str, values: Sequence[Any]) -> list[str]:
     largest = max(floats, default=0.0)
     if name.endswith("share"):
         style = ".1%"
-    elif name in ("h", "r", "sigma") or 0 < largest < 0.01 or largest >= 1e13:
+    elif name in ("estimate", "standard_error") and not 0.01 <= min(floats, default=1) <= largest < 1e6:
+        style = ".5g"
+    elif name in ("h", "r", "sigma", "strength", "p_value") or 0 < largest < 0.01 or largest >= 1e13:
         style = ".4g"
     else:
-        style = ",.2f" if largest >= 20 else ".4f"
+        style = ",.2f" if largest >= 20 or name in ("fit_gained", "penalty_paid") else ".4f"
 
     def cell(value: Any) -> str:
         if _missing(value):

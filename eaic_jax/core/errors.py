@@ -70,9 +70,25 @@ def running_users_code(what: str) -> Iterator[None]:
 
 
 @contextmanager
+def reading(path: object, kind: str) -> Iterator[None]:
+    """Libraries report a damaged file by errors of many types."""
+    try:
+        yield
+    except (EAICError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise EAICError(f"Can't read {error.filename or path}: {error.strerror}.") from error
+        cause = str(error).partition("\n")[0].partition(" [")[0][:300] or type(error).__name__
+        raise EAICError(
+            f"{path} can't be read as {kind}. It may be truncated, damaged or still being written ({cause})."
+        ) from error
+
+
+@contextmanager
 def concerning(subject: str) -> Iterator[None]:
     """Say which of several models or batches an error is about."""
     try:
         yield
     except EAICError as error:
-        raise EAICError(f"{subject}: {error}") from error.__cause__
+        raise EAICError(f"{subject}: {error}" if subject else str(error)) from error.__cause__

@@ -3,9 +3,20 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
+ALIGNMENT = 64
+"""JAX copies an array that isn't aligned to this many bytes."""
+
 
 def next_power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def spans(shape: tuple[int, ...], window: tuple[slice, ...]) -> list[range]:

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eaic_jax.core.shapes import windows
+from eaic_jax.core.shapes import ALIGNMENT, aligned_empty, windows
 from eaic_jax.counting.method import Piece
 from eaic_jax.tensors.stored import Stored, as_stored
 
 ROW = 256
 BLOCK_ROWS = 64
 SHEET_BYTES = 2**22
-_ALIGNMENT = 64  # JAX copies an array that isn't aligned to this.
 _staging = threading.local()
 
 
 def _aligned_zeros() -> np.ndarray:
-    raw = np.zeros(SHEET_BYTES + _ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _ALIGNMENT :][:SHEET_BYTES]
+    sheet = aligned_empty((SHEET_BYTES,), np.dtype(np.uint8))
+    sheet[:] = 0
+    return sheet
 
 
 _shared_zeros = functools.cache(_aligned_zeros)
@@ -106,7 +106,7 @@ def cut(array: Any, size: int) -> Iterable[Any]:
     if not array.flags.c_contiguous:
         return [array[window] for window in windows(array.shape, size)]
     flat = array.reshape(-1)
-    head = -flat.ctypes.data % _ALIGNMENT // flat.itemsize
+    head = -flat.ctypes.data % ALIGNMENT // flat.itemsize
     return [flat[start : start + size] for start in range(head, len(flat), size)] + [flat[:head]] * (head > 0)
 
 

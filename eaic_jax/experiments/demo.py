@@ -1,11 +1,6 @@
-"""The demo: L1-penalized networks on Abalone, ranked by EAIC and pruned.
-
-Abalone is by Nash, Sellers, Talbot, Cawthorn and Ford (UCI Machine Learning Repository, doi:10.24432/C55C7W),
-under CC BY 4.0.
-"""
+"""The demo: L1-penalized networks on Abalone, ranked by EAIC and pruned."""
 
 import dataclasses
-import importlib.resources
 from typing import Any
 
 import numpy as np
@@ -16,6 +11,7 @@ from flax import nnx
 from eaic_jax.adapters.nnx import from_nnx
 from eaic_jax.core.data import Data
 from eaic_jax.core.display import Result, Table
+from eaic_jax.experiments.abalone import read_abalone
 from eaic_jax.experiments.networks import MLP
 from eaic_jax.fitting.penalties import L1
 from eaic_jax.fitting.population import Population
@@ -74,8 +70,7 @@ class Demo(Result):
 
 def abalone() -> tuple[Data, Data]:
     """A fixed 80/20 split, for predicting rings. The features are standardized on the training rows."""
-    with importlib.resources.files(__name__.rpartition(".")[0]).joinpath("abalone.csv").open("rb") as file:
-        table = pd.read_csv(file)
+    table = read_abalone()
     y = table.pop("rings").to_numpy(np.float32)
     x = pd.get_dummies(table, drop_first=True).to_numpy(np.float32)
     training, held_out = np.split(np.random.default_rng(0).permutation(len(y)), [_TRAINING_ROWS])

@@ -1,10 +1,9 @@
 """The paper's MNIST table, trained here by the recipe that gives its parameter counts."""
 
-import dataclasses
 import zipfile
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import optax
@@ -12,15 +11,12 @@ from flax import nnx
 
 from eaic_jax.adapters.nnx import from_nnx
 from eaic_jax.core.data import Data
-from eaic_jax.core.display import Result, Table, frame
 from eaic_jax.core.errors import EAICError
 from eaic_jax.experiments.networks import MLP
+from eaic_jax.experiments.published import Reproduction
 from eaic_jax.fitting.penalties import L2
 from eaic_jax.fitting.training import train
 from eaic_jax.scoring.comparison import compare
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
 _WANTED = f"Give MNIST as Keras stores it: an .npz file with {', '.join(_KEYS)}."
@@ -43,31 +39,15 @@ PUBLISHED = {
 _SHALLOW, _DEEP = (784, 128, 10), (784, 256, 128, 64, 10)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Reproduction(Result):
-    """Our values beside the published ones."""
-
-    ours: dict[str, Values]
-    seeds: int
-    epochs: int
-
-    def to_frame(self) -> "pd.DataFrame":
-        columns: dict[str, Any] = {"name": list(self.ours)}
-        for field in Values._fields:
-            columns[field] = [getattr(values, field) for values in self.ours.values()]
-            columns[f"published_{field}"] = [getattr(PUBLISHED[name], field) for name in self.ours]
-        return frame(columns, index="name")
-
-    def _tables(self) -> list[Table]:
-        rows = [row for name, ours in self.ours.items() for row in (ours, PUBLISHED[name])]
-        columns = {"name": [name for name in self.ours for _ in range(2)], "source": ["ours", "paper"] * len(self.ours)}
-        gaps = np.abs(np.subtract(rows[::2], rows[1::2]))
-        points, share = gaps[:, 0].max(), (gaps / rows[1::2])[:, 1:].max()
-        notes = [f"Largest gaps: {points:.2f} points of accuracy, and {share:.2%} in the other columns."]
-        if min(self.ours.values(), key=lambda v: v.eaic) == min(self.ours.values(), key=lambda v: v.test_accuracy):
-            notes.append("The lowest EAIC belongs to the least accurate network: here EAIC picks the wrong model.")
-        title = f"MNIST after {self.epochs} epochs, at r = 0.1: the mean of {self.seeds} seeds, beside Eom (2025)"
-        return [Table(title, columns | dict(zip(Values._fields, zip(*rows, strict=True), strict=True)), notes)]
+def _beside_the_paper(ours: dict[str, Values], seeds: int, epochs: int) -> Reproduction:
+    gaps = np.abs(np.subtract(list(ours.values()), published := list(PUBLISHED.values())))
+    points, share = gaps[:, 0].max(), (gaps / published)[:, 1:].max()
+    notes = [f"Largest gaps: {points:.2f} points of accuracy, and {share:.2%} in the other columns."]
+    if min(ours.values(), key=lambda v: v.eaic) == min(ours.values(), key=lambda v: v.test_accuracy):
+        notes.append("The lowest EAIC belongs to the least accurate network: here EAIC picks the wrong model.")
+    title = f"MNIST after {epochs} epochs, at r = 0.1: the mean of {seeds} seeds, beside Eom (2025)"
+    ours_rows, published_rows = ({name: row._asdict() for name, row in rows.items()} for rows in (ours, PUBLISHED))
+    return Reproduction(title, ours_rows, published_rows, notes)
 
 
 def _images(path: Path, name: str, x: np.ndarray) -> np.ndarray:
@@ -108,4 +88,4 @@ def reproduce_mnist(path: Path, seeds: int, epochs: int) -> Reproduction:
         runs = table.loc[[f"{name}, seed {seed}" for seed in range(seeds)]]
         means = {field: np.mean(runs[field].to_numpy()).item() for field in Values._fields}
         ours[name] = Values(**means)._replace(k=int(means["k"]))
-    return Reproduction(ours, seeds, epochs)
+    return _beside_the_paper(ours, seeds, epochs)

@@ -8,12 +8,11 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from eaic_jax.core.errors import EAICError, some_of
+from eaic_jax.core.errors import EAICError, reading, some_of
 from eaic_jax.core.files import Location, is_location, replacing
 from eaic_jax.core.model import Model, as_model
 from eaic_jax.fitting import penalties
 from eaic_jax.tensors.checkpoints import OWN_KEY, OWN_VERSION, Checkpoint
-from eaic_jax.tensors.formats.contents import reading
 from eaic_jax.tensors.matching import match_names
 from eaic_jax.tensors.named import is_key, is_parameter, leaf_names
 from eaic_jax.tensors.selection import components

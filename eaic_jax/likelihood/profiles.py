@@ -95,3 +95,9 @@ def coupled_losses(
     given = np.float64(np.nan if dispersion is None else dispersion)
     found, losses = on_host(_coupled_losses, family, *_padded(y, eta, weights), given)
     return float(found), np.nan_to_num(losses[: y.size], nan=np.inf, posinf=np.inf).reshape(y.shape)
+
+
+def saturated_loss(family: Family, y: np.ndarray, weights: np.ndarray, dispersion: float) -> float:
+    """A coupled family's loss where each mean equals its response."""
+    eta = on_host(family.link, np.maximum(y, 1e-100))
+    return float(coupled_losses(family, y, eta, weights, dispersion)[1].sum())

@@ -1,9 +1,7 @@
 """Plots of an audit and of a diff."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
 
 import matplotlib
 import numpy as np
@@ -17,7 +15,6 @@ from eaic_jax.auditing.layers import grouped
 from eaic_jax.auditing.views import SCREEN_THRESHOLDS, spaced
 from eaic_jax.core.display import printable, shortened
 from eaic_jax.core.errors import EAICError
-from eaic_jax.core.files import replacing
 from eaic_jax.counting.counts import gaussian_share
 from eaic_jax.report.drawing import STYLE, as_label, make_panels
 
@@ -90,14 +87,3 @@ def plot_curves(result: Audit | Diff) -> Figure:
 def plot_report(result: Audit | Diff) -> Figure:
     height = max(4.2, 1.2 + 0.16 * min(len(result._layers.names), _MOST_TICKS))
     return _figure(result, result._title, height, _heat_map)
-
-
-def render(figure: Figure, file: IO[bytes] | Path, kind: str) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # A name in another script is drawn as boxes.
-        figure.savefig(file, format=kind)
-
-
-def write_plot(result: Audit | Diff, path: Path) -> None:
-    with replacing(path) as partial:
-        render(plot_report(result), partial, path.suffix[1:].lower())

@@ -1,7 +1,9 @@
 """What all the plots share."""
 
 import io
-from typing import Any
+import warnings
+from pathlib import Path
+from typing import IO, Any
 
 import matplotlib
 import numpy as np
@@ -10,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from eaic_jax.core.display import printable, shortened
+from eaic_jax.core.files import replacing
 
 MOST_NAMES = 24
 _MOST_MARKERS = 64
@@ -70,3 +73,14 @@ def colours_for(count: int) -> Any:
 def name_lines(figure: Figure, lines: list[Any], names: Any) -> None:
     if len(lines) <= MOST_NAMES:
         figure.legend(lines, [as_label(name) for name in names], loc="outside right center")
+
+
+def render(figure: Figure, file: IO[bytes] | Path, kind: str) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # A name in another script is drawn as boxes.
+        figure.savefig(file, format=kind)
+
+
+def write_figure(figure: Figure, path: Path) -> None:
+    with replacing(path) as partial:
+        render(figure, partial, path.suffix[1:].lower())

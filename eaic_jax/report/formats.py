@@ -15,14 +15,12 @@ from eaic_jax.core.display import Columns, printable
 _ROWS_AT_ONCE = 2**14
 
 
-def as_models(columns: Columns) -> dict[str, Any]:
-    return {"models": [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]}
-
-
 def _json(value: Any) -> str:
     """JSON has no NaN or infinity, so those are null. Text is kept to ASCII, so it can't steer a terminal."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{json.dumps(name)}: {_json(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_json, value))}]"
     if isinstance(value, np.ndarray):  # A checkpoint may have millions of these numbers.
         return orjson.dumps(np.ascontiguousarray(value), option=orjson.OPT_SERIALIZE_NUMPY).decode()
     value = value.item() if isinstance(value, np.generic) else value

@@ -17,7 +17,8 @@ from eaic_jax.auditing.findings import CAVEAT
 from eaic_jax.core.display import Table, laid_out, printable
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.files import PAGES, Location, as_report, replacing
-from eaic_jax.report.checkpoint_plots import HEAT, heat_title, plot_curves, render
+from eaic_jax.report.checkpoint_plots import HEAT, heat_title, plot_curves
+from eaic_jax.report.drawing import render
 
 _SHADES = 24
 _SECTIONS = {"step": "Checkpoints", "layer": "Layers", "tensor": "Tensors", "unmatched": "Not compared"}

@@ -16,6 +16,8 @@ from eaic_jax.core.errors import EAICError
 from eaic_jax.core.score import CRITERIA, Score
 from eaic_jax.counting.counts import Counts
 from eaic_jax.fitting.population import Population
+from eaic_jax.glms.fit_results import GLM, GLMs
+from eaic_jax.glms.path_results import GLMPath
 from eaic_jax.report.checkpoint_plots import plot_report
 from eaic_jax.report.drawing import (
     MOST_NAMES,
@@ -27,6 +29,8 @@ from eaic_jax.report.drawing import (
     make_panels,
     name_lines,
 )
+from eaic_jax.report.glm_plots import plot_fit, plot_path
+from eaic_jax.scoring.comparison import compare
 from eaic_jax.scoring.ranking import Comparison
 from eaic_jax.scoring.sweep_results import Sweep, Sweeps
 
@@ -176,6 +180,9 @@ _DRAWERS: dict[type, Callable[[Any], Figure]] = {
     Counts: _counts,
     Audit: plot_report,
     Diff: plot_report,
+    GLM: plot_fit,
+    GLMs: lambda fits: _comparison(compare(fits)),
+    GLMPath: plot_path,
     Score: _score,
     Sweep: _sweep,
     Sweeps: _sweeps,

@@ -6,11 +6,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from eaic_jax.core.errors import EAICError
+from eaic_jax.core.errors import EAICError, reading
 from eaic_jax.tensors import copies, nesting, quantization, screening
 from eaic_jax.tensors.chosen import STATE
 from eaic_jax.tensors.formats import opening
-from eaic_jax.tensors.formats.contents import Contents, Key, reading
+from eaic_jax.tensors.formats.contents import Contents, Key
 from eaic_jax.tensors.stored import as_stored
 
 OWN_KEY = "eaic_jax"

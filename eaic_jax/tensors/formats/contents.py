@@ -3,11 +3,10 @@
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from eaic_jax.core.errors import EAICError
+from eaic_jax.core.errors import reading
 
 Key = tuple[str, ...]
 """The keys that lead to a tensor. In a flat file, that is its name alone."""
@@ -40,22 +39,6 @@ def nested_items(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
             yield from nested_items(child, (*key, str(name)))
     else:
         yield key or ("params",), tree
-
-
-@contextmanager
-def reading(path: Path, kind: str) -> Iterator[None]:
-    """Libraries report a damaged file by errors of many types."""
-    try:
-        yield
-    except (EAICError, MemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.strerror:
-            raise EAICError(f"Can't read {error.filename or path}: {error.strerror}.") from error
-        cause = str(error).partition("\n")[0].partition(" [")[0][:300] or type(error).__name__
-        raise EAICError(
-            f"{path} can't be read as {kind}. It may be truncated, damaged or still being written ({cause})."
-        ) from error
 
 
 def read_json(path: Path, kind: str) -> dict[str, Any]:

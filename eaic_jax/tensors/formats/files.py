@@ -5,8 +5,8 @@ import zipfile
 from collections import defaultdict
 from pathlib import Path, PureWindowsPath
 
-from eaic_jax.core.errors import EAICError
-from eaic_jax.tensors.formats.contents import Contents, read_json, reading
+from eaic_jax.core.errors import EAICError, reading
+from eaic_jax.tensors.formats.contents import Contents, read_json
 from eaic_jax.tensors.formats.numpy_files import read_msgpack, read_npz
 from eaic_jax.tensors.formats.safetensors_files import read_safetensors
 from eaic_jax.tensors.formats.torch_files import read_torch

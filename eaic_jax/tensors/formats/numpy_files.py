@@ -10,8 +10,8 @@ from typing import IO
 
 import numpy as np
 
-from eaic_jax.core.errors import EAICError
-from eaic_jax.tensors.formats.contents import Contents, nested_items, reading
+from eaic_jax.core.errors import EAICError, reading
+from eaic_jax.tensors.formats.contents import Contents, nested_items
 from eaic_jax.tensors.stored import BLOCK, Streams
 
 _NPZ = "an .npz archive"

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from eaic_jax.core.errors import EAICError
+from eaic_jax.core.errors import EAICError, reading
 from eaic_jax.core.files import Location
-from eaic_jax.tensors.formats.contents import Contents, read_json, reading
+from eaic_jax.tensors.formats.contents import Contents, read_json
 from eaic_jax.tensors.formats.files import read_file
 from eaic_jax.tensors.formats.folders import checkpoints_in
 from eaic_jax.tensors.formats.hub import download

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from eaic_jax.core.errors import EAICError
-from eaic_jax.tensors.formats.contents import Contents, read_json, reading
+from eaic_jax.core.errors import EAICError, reading
+from eaic_jax.tensors.formats.contents import Contents, read_json
 from eaic_jax.tensors.stored import Streams, named_dtype
 
 STREAMED_FROM = 2**24

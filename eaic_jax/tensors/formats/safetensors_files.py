@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from eaic_jax.core.errors import EAICError
-from eaic_jax.tensors.formats.contents import Contents, reading
+from eaic_jax.core.errors import EAICError, reading
+from eaic_jax.tensors.formats.contents import Contents
 from eaic_jax.tensors.stored import Stored, named_dtype
 
 _DTYPES = {

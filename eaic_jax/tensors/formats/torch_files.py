@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from eaic_jax.core.errors import EAICError
-from eaic_jax.tensors.formats.contents import Contents, Key, nested_items, reading
+from eaic_jax.core.errors import EAICError, reading
+from eaic_jax.tensors.formats.contents import Contents, Key, nested_items
 from eaic_jax.tensors.screening import OPTIMIZER
 from eaic_jax.tensors.stored import named_dtype
 

@@ -1,0 +1,1 @@
+"""Table files and their cells, as people save and type them."""
