@@ -37,7 +37,11 @@ def claims(rows):
         codes = rng.choice(count, rows, p=rng.dirichlet(np.full(count, 5.0)))
         table[name] = np.array([f"{name}{i:02}" for i in range(count)], object)[codes]
         eta += rng.normal(0, 0.15, count)[codes]
-    table |= {"bonus": rng.uniform(50, 150, rows), "density": rng.normal(6, 2, rows), "years": rng.uniform(0.1, 1, rows)}
+    table |= {
+        "bonus": rng.uniform(50, 150, rows),
+        "density": rng.normal(6, 2, rows),
+        "years": rng.uniform(0.1, 1, rows),
+    }
     table["claims"] = rng.poisson(table["years"] * np.exp(eta + 0.01 * (table["bonus"] - 100)))
     return CLAIMS, pd.DataFrame(table)
 
@@ -82,7 +86,9 @@ def with_statsmodels(make):
 
     first, second = make()
     if isinstance(first, str):
-        return lambda: sm.GLM.from_formula(first, second, family=sm.families.Poisson(), exposure=second["years"]).fit().llf
+        return lambda: (
+            sm.GLM.from_formula(first, second, family=sm.families.Poisson(), exposure=second["years"]).fit().llf
+        )
     return lambda: sm.GLM(second, sm.add_constant(first), sm.families.Poisson()).fit().llf
 
 

@@ -72,7 +72,7 @@ def glm(
     from eaic_jax.tables.files import TableFile
 
     check_outputs([str(data)], None, plot)
-    file, criterion = TableFile(data, sep, decimal, skip_rows, sheet, encoding), by and by.value
+    file, criterion = TableFile(data, sep, decimal, skip_rows, sheet, encoding), by and str(by)
     options: Any = {"link": link, "power": power, "weights": weights, "exposure": exposure, "offset": offset}
     if l1_ratio is not None:
         if len(formula) > 1:
@@ -116,5 +116,5 @@ def compare(
     needed = {"aicc": "n", "bic": "n", "eaic": "k_eff"}.get(by or "")
     if needed and all(getattr(score, needed) is None for score in scores.values()):
         raise EAICError(f"--by {by} needs a column named {needed}.")
-    result = run(scores, by=by and by.value)
+    result = run(scores, by=by and str(by))
     show(result, style, fields={"by": result.by, "best": result.best, "notes": list(result.notes)})

@@ -6,9 +6,11 @@ import jax
 import numpy as np
 
 from eaic_jax.core.batch import Batch
+from eaic_jax.core.threads import in_threads
 
 _WORD = 2**64
 _SAMPLED_COLUMNS = 16
+_CACHED_ROWS = 2**13
 
 
 def _mix(words: np.ndarray) -> np.ndarray:
@@ -26,7 +28,7 @@ def fingerprint(words: np.ndarray) -> int:
 
 def _words(values: np.ndarray) -> np.ndarray:
     """Values at float32 precision, so that one data set is itself in any dtype."""
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         return (values.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)
 
 
@@ -36,6 +38,10 @@ def _paired(response: np.ndarray, values: np.ndarray) -> int:
     return int(_mix(response[differs] ^ _words(values[differs])).sum())
 
 
+def _row_sums(values: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,j->i", _words(values), _mix(np.arange(values.shape[1], dtype=np.uint64)))
+
+
 def _row_digests(batch: Batch, response: np.ndarray) -> np.ndarray:
     """Of each observed row: its responses, with a sample of its inputs. All of x would take too long to read."""
     counts = (batch.weights > 0).reshape(batch.rows, -1).sum(axis=1)
@@ -43,8 +49,9 @@ def _row_digests(batch: Batch, response: np.ndarray) -> np.ndarray:
     digest = np.add.reduceat(response, (np.cumsum(counts) - counts)[live])
     for leaf in jax.tree.leaves((batch.x, batch.offset)):
         flat = leaf.reshape(batch.rows, -1)
-        sample = _words(np.asarray(flat[:, :: flat.shape[1] // _SAMPLED_COLUMNS | 1])[live])
-        digest = _mix(digest + sample @ _mix(np.arange(sample.shape[1], dtype=np.uint64)))
+        sample = np.asarray(flat[:, :: flat.shape[1] // _SAMPLED_COLUMNS | 1])
+        blocks = np.array_split(sample, len(sample) // _CACHED_ROWS + 1)
+        digest = _mix(digest + np.concatenate(list(in_threads(_row_sums, blocks)))[live])
     return digest
 
 

@@ -30,16 +30,17 @@ class Origin:
 
     def has_other_rows(self, other: "Origin") -> bool:
         """Counts or labels alone can agree by chance. A shuffle changes the labels, and a new column the cells."""
-        return bool(self.rows and other.rows) and all(np.not_equal(self.rows, other.rows))
+        return bool(self.rows and other.rows and self.rows[0] != other.rows[0] and self.rows[1] != other.rows[1])
 
 
 def rows_of(table: Any, used: np.ndarray) -> tuple[int, int] | None:
     """For `Origin.rows`, given a DataFrame and the positions of the rows that were used."""
     import pandas as pd
+    from pandas import util
 
     if len(used) == len(table) and table.index.equals(pd.RangeIndex(len(table))):
         return None
     part = table.iloc[:, :_SAMPLED_COLUMNS].select_dtypes(["number", "bool", "category", "string"]).iloc[used]
     hashed = (part.index, part if part.shape[1] else part.index)
-    labels, cells = (pd.util.hash_pandas_object(each, index=False).to_numpy() for each in hashed)
+    labels, cells = (util.hash_pandas_object(each, index=False).to_numpy() for each in hashed)  # pyright: ignore
     return fingerprint(labels), fingerprint(cells)

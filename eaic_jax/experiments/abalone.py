@@ -50,7 +50,7 @@ def reproduce_abalone() -> Reproduction:
         }
     zeros = x.shape[1] + 1 - ours["LASSO"]["k"]
     notes = [
-        "The paper's convention: k is the coefficients that aren't 0, the variance is not counted, and the intercept is "
+        "The paper's convention: k is the non-zero coefficients, the variance is not counted, and the intercept is "
         "pooled with the slopes for sigma and h. Its fits stopped early, which moves AIC by up to 0.31.",
         f"The paper's lasso EAIC is an error. It takes the {zeros} zero coefficients off twice: once in k, and again "
         f"as values below h. The same slip on our fit gives {ours['LASSO']['eaic'] - 2 * zeros:,.2f}.",

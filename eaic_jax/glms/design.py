@@ -1,5 +1,6 @@
 """A design and its response on the device, and the passes over them that a fit needs."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from eaic_jax.core.threads import in_threads
 from eaic_jax.glms import kernels
 from eaic_jax.glms.kernels import Chunk, Scaling
 
-_BLOCK_ROWS = 512
+_BLOCK_ROWS = 256
 _CHUNK_VALUES = 2**21
 _SMALL = 2**16
 """Up to this many values, columns are padded too, so that the formulas for one table share their programs."""
@@ -45,8 +46,9 @@ class Design:
     def _chunked(self) -> list[Chunk]:
         rows, stored = self.batch.rows, jax.tree.leaves(self.batch.x)[0].shape[1]
         most = next_power_of_two(_CHUNK_VALUES // max(stored, 32, self.shape[1] ** 2) + 1)
-        size = min(max(most, _BLOCK_ROWS), max(next_power_of_two(rows), 256))
-        block = min(size, _BLOCK_ROWS) if self._device.platform == "cpu" else size
+        size = min(max(most, _BLOCK_ROWS), max(next_power_of_two(rows), _BLOCK_ROWS))
+        # A wide design adds a large matrix for each block, so it needs longer ones.
+        block = min(size, max(_BLOCK_ROWS, 2 * next_power_of_two(stored))) if self._device.platform == "cpu" else size
 
         def cut(start: int, array: np.ndarray, more: int = 0) -> np.ndarray:
             part = array[start : start + size]
@@ -91,7 +93,7 @@ class Design:
         """One pass for each column's weighted mean and spread, and for `self.gram`, the mean products."""
         shift = self._typical()
         self._scaling = Scaling(self._pad(shift), self._pad(np.ones(self.width)))
-        gram = sum(self._each(lambda chunk: self._gram(np.float64, chunk.response.weights, chunk)))
+        gram: Any = sum(self._each(lambda chunk: self._gram(np.float64, chunk.response.weights, chunk)))
         if not np.isfinite(gram).all():
             raise EAICError("A column or the weights are so large that their squares overflow. Rescale them.")
         self.total_weight, gram = float(gram[0, 0]), gram / gram[0, 0]
@@ -106,6 +108,13 @@ class Design:
         self.shift, self.factor = shift * self.intercept, self.varied / self.scale
         self.gram = gram * np.outer(*[np.append(1, self.factor)] * 2)
         self._scaling = Scaling(self._pad(self.shift), self._pad(self.factor))
+
+    def thinned(self, step: int) -> "Design":
+        """Every so many rows, with the same columns for the solver."""
+        few = copy.copy(self)
+        few.batch = self.batch.take(slice(None, None, step))
+        few.total_weight, few.chunks = float(few.batch.weights.sum()), few._chunked()
+        return few
 
     def raw(self, coefficients: np.ndarray) -> np.ndarray:
         """The same outputs, from coefficients of 1 and x itself."""
@@ -156,11 +165,15 @@ class Design:
     def left_out_loss(self, outputs: list[Any], dispersion: float, inverse: np.ndarray, dtype: Any) -> float:
         """The sum of each row's loss under a fit without it, by a Newton step with this inverse Hessian."""
         parts = {(a, b): self._pad(inverse.reshape(self.shape * 2)[:, a, :, b], 2) for a, b in self._pairs}
+        columns, used = None, np.flatnonzero(inverse.reshape(self.shape[0], -1)[1:].any(axis=1))
+        if dtype == np.float32 and 2 * len(used) <= self.width:  # Few enough active columns to repay picking them out.
+            columns = np.argsort(~np.isin(np.arange(self.width), used), kind="stable")[: self.width // 2]
+            parts = {pair: part[np.ix_(*[np.append(0, columns + 1)] * 2)] for pair, part in parts.items()}
 
         def work(chunk: Chunk, output: Any) -> float:
             reach = np.empty((self.shape[1], self.shape[1], *chunk.response.y.shape))
             for (a, b), part in parts.items():
-                reach[a, b] = reach[b, a] = kernels.quadratic(dtype, part, self._scaling, chunk)
+                reach[a, b] = reach[b, a] = kernels.quadratic(dtype, part, columns, self._scaling, chunk)
             return float(kernels.left_out_loss(self.family, np.float64(dispersion), output, reach, chunk.response))
 
         total = sum(self._each(work, outputs))

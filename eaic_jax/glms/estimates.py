@@ -1,7 +1,7 @@
 """Fitting a problem's coefficients: by maximum likelihood, or under an elastic net at one strength after another."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,7 +44,8 @@ def _free(design: Design, columns: np.ndarray, reference: bool) -> np.ndarray:
 
 
 def _estimate(design: Design, solver: Solver, whole: np.ndarray, free: np.ndarray, stated: Stated) -> Estimate:
-    raw, columns = design.raw(whole), np.flatnonzero(free[1:].any(axis=1))
+    raw, columns = design.raw(whole), np.flatnonzero(np.any(free[1:], axis=1))
+    intercept: Any
     intercept, slopes = whole[0] + (design.center - design.shift) @ raw[1:], whole[1:][columns]
     if design.classes:
         reference = not free[1:, 0].any()
@@ -55,7 +56,7 @@ def _estimate(design: Design, solver: Solver, whole: np.ndarray, free: np.ndarra
     model = linear_model(
         design.family, intercept if design.intercept else None, slopes, standardization, stated, design.classes
     )
-    return Estimate(model, np.where(free.any(axis=1)[:, None], raw, np.nan), solver.point.loss, solver.dispersion)
+    return Estimate(model, np.where(free.any(axis=1, keepdims=True), raw, np.nan), solver.point.loss, solver.dispersion)
 
 
 class StandardErrors:
@@ -89,7 +90,7 @@ def _basis(problem: Problem) -> tuple[Design, Design, np.ndarray, np.ndarray | N
 
 def maximum_likelihood(problem: Problem) -> tuple[Estimate, Callable[[], np.ndarray]]:
     design, fitted, free, back, independent = _basis(problem)
-    solver, k = Solver(fitted, free), int(free.sum())
+    solver, k = Solver.from_a_sample(fitted, free), int(free.sum())
     flag = solver.solve(np.zeros(k), np.zeros(k))
     whole = solver.whole(solver.point.coefficients)
     estimate = _estimate(design, solver, whole if back is None else back @ whole, independent, Stated(k, k, flag))
@@ -108,7 +109,7 @@ class Penalized:
         units = np.append(0, np.ones(design.width) if standardize else 1 / design.scale)
         self._units = np.broadcast_to(units[:, None], design.shape)[self._free]
         self._solver, self._ridge = Solver(design, self._free), np.zeros(len(self._units))
-        family = design.family
+        self._hessian, family = np.zeros(0), design.family
         self._is_canonical = family.labels or _CANONICAL.get(family.name) == getattr(family, "link_name", "")
 
     def default_strengths(self, count: int) -> np.ndarray:
@@ -136,7 +137,9 @@ class Penalized:
         self._ridge = total * (1 - self._l1_ratio) * self._units**2
         flag = solver.solve(total * self._l1_ratio * self._units, self._ridge)
         active = self._active()
-        information = solver.hessian() if self._is_canonical or not self._ridge.any() else solver.information(True)
+        # For the lasso the trace is a rank, which a recent Hessian gives as well as the current one.
+        self._hessian = solver.hessian() if self._ridge.any() else solver.recent_hessian()
+        information = self._hessian if self._is_canonical or not self._ridge.any() else solver.information(True)
         df = hat_trace(information[np.ix_(active, active)], self._ridge[active])
         whole = solver.whole(solver.point.coefficients)
         estimate = _estimate(self._design, solver, whole, self._free, Stated(self._k, float(df), flag))
@@ -147,7 +150,5 @@ class Penalized:
         """Of the latest fit, with its active set and total penalty held."""
         solver, active = self._solver, self._active()
         inverse, places = np.zeros((self._free.size,) * 2), np.flatnonzero(self._free)[active]
-        inverse[np.ix_(places, places)] = pseudo_inverse(
-            (solver.hessian() + np.diag(self._ridge))[np.ix_(active, active)]
-        )
+        inverse[np.ix_(places, places)] = pseudo_inverse((self._hessian + np.diag(self._ridge))[np.ix_(active, active)])
         return self._design.left_out_loss(solver.point.outputs, solver.dispersion, inverse, solver.dtype)

@@ -127,7 +127,7 @@ class GLM(Result, Fitted):
 
     def _tables(self) -> list[Table]:
         table, (scored,), notes = self.to_frame(), self.score._tables(), list(self.data.origin.notes)
-        if aliased := list(dict.fromkeys(table.index[table["estimate"].isna()].get_level_values("term"))):
+        if aliased := list(dict.fromkeys(table.loc[table["estimate"].isna()].index.get_level_values("term"))):
             notes.append(f"Determined by the other columns, so not fitted or counted: {some_of(aliased)}.")
         if self.classes and not self._problem.classes:
             notes.append(f"The model is for the probability of {self.classes[1]!r}, not {self.classes[0]!r}.")

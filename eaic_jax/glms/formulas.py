@@ -102,7 +102,7 @@ def parse(text: Any, names: Sequence[str], for_dot: Sequence[str]) -> Formula:
         raise EAICError(f"A formula is text, such as 'y ~ a + b', but this is a {type(text).__name__}.")
     with _running(f"{text!r} is not a formula"):
         context = {"__formulaic_variables_available__": for_dot}
-        parsed: Any = formulaic.Formula(_spelled(unicodedata.normalize("NFC", text), names), _context=context)
+        parsed: Any = formulaic.Formula.from_spec(_spelled(unicodedata.normalize("NFC", text), names), context=context)
         left, right = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
         if not isinstance(right, formulaic.SimpleFormula) or left is None or len(left) != 1 or left[0].degree != 1:
             raise EAICError(f"{text!r} needs one response, a ~ and then the terms, as in 'y ~ a + b'.")
@@ -192,7 +192,7 @@ def _materialized(formula: Formula, spec: Any, columns: Columns, index: pd.Index
     else:
         with _running(f"{formula.text!r} gives values that are not numbers"):
             x = matrices.dense([built.iloc[:, i].to_numpy() for i in kept], len(index))
-    if not (finite := np.isfinite(np.einsum("ij->i", x.values if spec.output == "sparse" else x))).all():
+    if not (finite := np.isfinite(matrices.row_sums(x))).all():
         _refuse_row(formula, columns, index, int(finite.argmin()))
     return Encoder(formula, names, built.model_spec), x
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from eaic_jax.adapters.linear import SparseRows, product
@@ -35,7 +34,7 @@ class Scaling(NamedTuple):
 def _over_blocks(chunk: Chunk, step: Callable[[Any, Callable[[Any], Any], Any], Any], start: Any) -> Any:
     """Fold `step(total, block_of, number)` over the filled blocks."""
 
-    def body(number: jax.Array, total: Any) -> Any:
+    def body(number: Any, total: Any) -> Any:
         return step(total, functools.partial(jax.tree.map, lambda array: array[number]), number)
 
     return lax.fori_loop(0, chunk.blocks, body, start) if len(chunk.response.y) > 1 else body(0, start)
@@ -119,8 +118,10 @@ def _scaled(x: Any, scaling: Scaling, dtype: Any) -> Any:
 
 def _pairs(z: SparseRows, size: int) -> tuple[jax.Array, jax.Array]:
     """For each pair of a row's entries, its cell in a square matrix and its product, halved on the diagonal."""
-    i, j = np.triu_indices(z.columns.shape[1])
-    return z.columns[:, i] * size + z.columns[:, j], z.values[:, i] * z.values[:, j] * np.where(i == j, 0.5, 1)
+    columns, values, entries = z.columns.T, z.values.T, range(z.columns.shape[1])  # XLA vectorizes along the rows.
+    cells = [columns[i] * size + columns[i:] for i in entries]
+    products = [part for i in entries for part in (values[i : i + 1] ** 2 / 2, values[i] * values[i + 1 :])]
+    return jnp.concatenate(cells), jnp.concatenate(products)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -132,7 +133,7 @@ def gram(dtype: Any, weights: jax.Array, scaling: Scaling, chunk: Chunk) -> jax.
         z, row_weights = _scaled(block_of(chunk.x), scaling, dtype), block_of(weights)[:, None]
         if isinstance(z, SparseRows):
             cells, products = _pairs(z, size)
-            return _add_at(total, cells, products * row_weights)
+            return _add_at(total, cells.ravel(), (products * row_weights.T).ravel())
         return total + jnp.matmul(z.T, z * row_weights.astype(dtype), precision="highest") / 2
 
     half = _over_blocks(chunk, add, jnp.zeros(size * size if isinstance(chunk.x, SparseRows) else (size, size)))
@@ -140,16 +141,18 @@ def gram(dtype: Any, weights: jax.Array, scaling: Scaling, chunk: Chunk) -> jax.
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def quadratic(dtype: Any, matrix: jax.Array, scaling: Scaling, chunk: Chunk) -> jax.Array:
-    """`z' matrix z` for each row z of the solver's columns."""
+def quadratic(dtype: Any, matrix: jax.Array, columns: Any, scaling: Scaling, chunk: Chunk) -> jax.Array:
+    """`z' matrix z` for each row z of the solver's columns, or of 1 and those `columns` of a dense design."""
+    scaling = scaling if columns is None else Scaling(scaling.shift[columns], scaling.factor[columns])
     both = matrix + matrix.T
     flat, half = both.ravel(), (both / 2).astype(dtype)
 
     def add(found: jax.Array, block_of: Any, number: Any) -> jax.Array:
-        z = _scaled(block_of(chunk.x), scaling, dtype)
+        x = block_of(chunk.x)
+        z = _scaled(x if columns is None else x.at[:, columns].get(mode="promise_in_bounds"), scaling, dtype)
         if isinstance(z, SparseRows):
             cells, products = _pairs(z, len(matrix))
-            return found.at[number].set((flat[cells] * products).sum(axis=1))
+            return found.at[number].set((flat[cells] * products).sum(axis=0))
         return found.at[number].set((jnp.matmul(z, half, precision="highest") * z).sum(axis=1).astype(found.dtype))
 
     return _over_blocks(chunk, add, jnp.zeros(chunk.response.y.shape))

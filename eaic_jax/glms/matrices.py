@@ -56,6 +56,12 @@ def sparse(matrix: Any) -> SparseRows:
     return SparseRows(columns, values)
 
 
+def row_sums(x: Any) -> np.ndarray:
+    """A row's sum is missing or infinite if any of its values is."""
+    with np.errstate(all="ignore"):
+        return np.einsum("ij->i", x.values if isinstance(x, SparseRows) else x)
+
+
 def as_operator(x: Any, width: int) -> Any:
     """Something that `@` multiplies."""
     if not isinstance(x, SparseRows):

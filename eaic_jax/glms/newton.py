@@ -17,8 +17,13 @@ from eaic_jax.likelihood.profiles import coupled_losses, on_host
 _MOST_STEPS = 200
 _MOST_HALVINGS = 60
 _MOST_DISPERSIONS = 100
-_COSTLY = 10**8
-"""Rows x columns^2. From here a Hessian is reused while it works, and taken in float32 if that is accurate enough."""
+_COSTLY = 10**6
+"""Rows x columns^2. From here a Hessian is reused while it works."""
+_VERY_COSTLY = 10**8
+"""From here it is taken in float32 if that is accurate enough, and a fit starts from that of a sample."""
+_SAMPLE_STEP = 16
+_SAMPLE_STEPS = 4
+_STILL = 0.02
 _WELL_CONDITIONED = 1e-3
 
 
@@ -48,8 +53,10 @@ class Solver:
         self.design, self.free, self.dispersion = design, free, dispersion
         batch, family = design.batch, design.family
         self._costly = batch.rows * design.width**2 >= _COSTLY
-        self.dtype: Any = np.float32 if self._costly and not design.is_sparse else np.float64
+        self._very_costly = batch.rows * design.width**2 >= _VERY_COSTLY
+        self.dtype: Any = np.float32 if self._very_costly and not design.is_sparse else np.float64
         self._is_quadratic = family == FAMILIES["gaussian"]
+        self._is_logarithmic = getattr(family, "link_name", "") in ("log", "logit") and not family.coupled
         self._hessian: np.ndarray | None = None
         self._hessian_is_at: Any = None
         # What rounding leaves of the loss of a perfect fit, with a wide margin.
@@ -94,6 +101,27 @@ class Solver:
             f"No coefficients were found at which the {family.label} family's means are valid. Try link='log'."
         )
 
+    @classmethod
+    def from_a_sample(cls, design: Design, free: np.ndarray) -> "Solver":
+        """For an unpenalized fit. A few steps on some of the rows save about as many on all of them."""
+        rows, nothing = design.batch.rows, np.zeros(free.sum())
+        worthwhile = rows * design.width**2 >= _VERY_COSTLY and rows >= 50 * _SAMPLE_STEP * len(nothing)
+        if not worthwhile or design.family == FAMILIES["gaussian"] or not design.batch.y[::_SAMPLE_STEP].any():
+            return cls(design, free)
+        few = cls(design.thinned(_SAMPLE_STEP), free)
+        few._costly, null_loss = False, few.point.loss * design.total_weight / few.design.total_weight
+        few._descend(nothing, nothing, _SAMPLE_STEPS)
+        solver = cls(design, free, few.point.coefficients)
+        return solver if solver.point.loss < 1.1 * null_loss else cls(design, free)
+
+    def recent_hessian(self) -> np.ndarray:
+        """One that is within 2% of the current point's in every direction, where that saves much."""
+        if self._very_costly and self._hessian is not None and self._hessian_is_at is not self.point.outputs:
+            moves = self.design.gathered(self.point.outputs) - self.design.gathered(self._hessian_is_at)
+            if self._is_logarithmic and np.abs(moves).max() < _STILL:
+                return self._hessian
+        return self.hessian()
+
     def information(self, expected: bool, dtype: Any = np.float64) -> np.ndarray:
         """The Hessian of the loss at the current point, or its expectation."""
         design, free = self.design, self.free.ravel()
@@ -123,7 +151,7 @@ class Solver:
         """Move as far along the step as lowers the objective."""
 
         def objective(point: Point) -> float:
-            return point.loss + l1 @ np.abs(point.coefficients) + l2 @ point.coefficients**2 / 2
+            return point.loss + float(l1 @ np.abs(point.coefficients) + l2 @ point.coefficients**2 / 2)
 
         before = objective(self.point)
         # Near the end, the gain may be less than the rounding of the loss.
@@ -142,24 +170,27 @@ class Solver:
         )
         return bool((np.abs(later - now) > 1e-3 * (1 + np.abs(now))).any())
 
-    def _descend(self, l1: np.ndarray, l2: np.ndarray) -> str | None:
+    def _descend(self, l1: np.ndarray, l2: np.ndarray, most: int = _MOST_STEPS) -> str | None:
         previous, reusing = np.inf, self._costly
-        for _ in range(_MOST_STEPS):
+        for _ in range(most):
             point, scale = self.point, self._scale()
             fresh = not reusing or self._hessian is None or self._is_quadratic
             hessian = self.hessian() if fresh or self._hessian is None else self._hessian
             pull = point.gradient + l2 * point.coefficients
             step = minimizing_step(hessian + np.diag(l2), pull, point.coefficients, l1)
             moved = point.coefficients + step
-            gain = -(pull @ step + l1 @ (np.abs(moved) - np.abs(point.coefficients)))
+            gain = -float(pull @ step + l1 @ (np.abs(moved) - np.abs(point.coefficients)))
             rate = gain / previous if previous < np.inf else 1.0
-            if gain < 1e-8 * scale and (gain * rate < 1e-15 * scale or (fresh and gain < 1e-9 * scale)):
+            # A gain g leaves the coefficients within sqrt(g) standard errors, and the next would be rate * g.
+            enough = (1e-12 if self._very_costly else 1e-15) * scale
+            if gain < 1e-6 * scale and (gain * rate < enough or (fresh and gain < 1e-9 * scale)):
                 flag = SEPARATION if rate > 0.01 and gain > 1e-13 * scale and self._runs_away(step) else None
                 if not self._costly:  # Otherwise the step is too small to repay another pass.
                     self.point = min(self.evaluate(moved), point, key=lambda each: np.isinf(each.loss))
                     return flag
                 change = hessian @ step
-                loss = max(point.loss + (point.gradient + change / 2) @ step, 0) if point.loss >= 0 else point.loss
+                loss = point.loss + float((point.gradient + change / 2) @ step)
+                loss = max(loss, 0) if self.design.family.bounded else loss
                 self.point = Point(moved, loss, point.gradient + change, point.outputs)
                 return flag
             if not fresh and previous < np.inf and rate > 0.01:
@@ -177,7 +208,11 @@ class Solver:
         """
         design, batch, flags = self.design, self.design.batch, []
         for _ in range(_MOST_DISPERSIONS):
+            inside = self.point.coefficients
             flags.append(self._descend(l1, l2))
+            if flags[-1] == NOT_CONVERGED:  # It may be at the edge of the valid means, where rounding could cross it.
+                end = self.point.coefficients
+                self.point = self.evaluate(end + 1e-9 * (inside - end) * (end != 0))
             if not design.family.coupled or flags[-1] == NOT_CONVERGED:
                 return flags[-1]
             eta = design.gathered(self.point.outputs)[:, 0] + (0 if batch.offset is None else batch.offset)

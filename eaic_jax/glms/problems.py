@@ -140,9 +140,7 @@ def _array_rows(x: Any, y: Any, extras: Extras) -> tuple[Rows, Any, list[str], i
     names = list(map(str, x.columns)) if labelled else [f"x{i}" for i in range(width)]
     design = matrices.sparse(matrix) if is_sparse else matrices.dense(matrix, size)
     index = x.index if labelled else pd.RangeIndex(size)
-    with np.errstate(all="ignore"):
-        sums = np.einsum("ij->i", design.values if is_sparse else design)
-    # A row's sum is missing or infinite if any of its values is.
+    sums = matrices.row_sums(design)
     table = pd.DataFrame({"x": sums} | ({} if y is None else {"y": as_column("y", y, index).array}), index)
     for row in np.flatnonzero(np.isinf(sums))[:1]:
         values = matrix[[row]].toarray()[0] if is_sparse else matrix[row]

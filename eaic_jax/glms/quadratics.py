@@ -10,7 +10,7 @@ def _solve(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
     """Damping shortens a step along a flat direction, but doesn't move the point at which the steps end."""
     for damping in _DAMPING if len(vector) else ():
         damped = matrix + np.diag(damping * np.diag(matrix) + 1e-300)
-        _, solution, failed = lapack.dposv(damped, vector, overwrite_a=True)
+        _, solution, failed = lapack.dposv(damped, vector, overwrite_a=True)  # pyright: ignore[reportAttributeAccessIssue]
         if not failed:
             return solution
     return np.zeros_like(vector)

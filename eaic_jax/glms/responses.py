@@ -99,11 +99,11 @@ def transform_of(formula: Formula, family: Family, columns: Columns, data: Data)
         stepped = evaluate(formula.response, {name: column + 1j * nudge}, [name], column.index).to_numpy(complex)
     except EAICError:
         return None
-    slopes, order = stepped.imag / nudge, np.argsort(column.to_numpy())
+    slopes, order = np.imag(stepped) / nudge, np.argsort(column.to_numpy())
     monotone = (slopes * slopes[0] > 0).all() and (np.diff(batch.y[order]) * slopes[0] >= 0).all()
     # A function of the whole column, such as scale(y), would cancel the step.
     alone = evaluate(formula.response, {name: column.iloc[:1]}, [name], column.index[:1]).to_numpy(float)
-    if not (monotone and np.allclose(stepped.real, batch.y) and np.allclose(alone, batch.y[0], 1e-12, 0)):
+    if not (monotone and np.allclose(np.real(stepped), batch.y) and np.allclose(alone, batch.y[0], 1e-12, 0)):
         return None
     original = Batch(batch.x, column.to_numpy(), batch.weights, batch.offset)
     return Transform(formula.response_name, name, Observations().including(original), np.log(np.abs(slopes)))

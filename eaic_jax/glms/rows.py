@@ -1,7 +1,8 @@
 """The rows of a table that a GLM can use: those with a positive weight, and a value in every column that it reads."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,8 @@ from eaic_jax.tables.cells import column_named, refuse_cells, usable
 from eaic_jax.tables.files import TableFile, read_table
 
 
-class Rows(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Rows:
     columns: dict[str, pd.Series]
     extras: dict[str, pd.Series]
     index: pd.Index
@@ -61,11 +63,14 @@ def _extra(table: pd.DataFrame, name: str, given: Any) -> pd.Series:
 
 def _finished(column: pd.Series, as_factor: bool) -> pd.Series:
     if column.dtype == "category":
-        return column.cat.remove_unused_categories()
+        seen = np.bincount(column.cat.codes, minlength=len(column.cat.categories)).all()  # Quicker than removing none.
+        return column if seen else column.cat.remove_unused_categories()
     refuse_cells(np.isinf(column.to_numpy()), column, "which is not a finite number.")
     if as_factor:  # So that levels are named 1 and 2, whether or not the column had gaps.
         return column.astype(np.int64) if column.dtype.kind == "f" and (column % 1 == 0).all() else column
-    return column if column.dtype == bool else column.astype(np.float64)  # Integers would overflow in a power.
+    return (
+        column if column.dtype in (bool, np.float64) else column.astype(np.float64)
+    )  # Integers would overflow in a power.
 
 
 def choose_rows(

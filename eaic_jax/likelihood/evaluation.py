@@ -198,7 +198,8 @@ class Evaluator:
         count = len(variants.settings)
         found = np.full(count, np.nan) if dispersions is None else np.array(dispersions, np.float64)
         if not self.model.family.coupled:
-            return Totals(*self._pass(variants, ceilings, None).T, found)
+            loss, measure = self._pass(variants, ceilings, None).T
+            return Totals(loss, measure, found)
         totals, most = np.zeros((count, 2)), max(_MOST_KEPT_BYTES // (8 * self.data.n), 1)
         for start in range(0, count, most):  # Their outputs must be held, so only so many go in a pass.
             some = variants._replace(settings=variants.settings[start : start + most])

@@ -81,7 +81,7 @@ def sums(family: Family, measured: bool, outputs: jax.Array, count: Any, batch: 
     def one(output: jax.Array) -> Sums:
         eta = terms.predictor(family, output, batch)
         finite = jnp.isfinite(eta).all(axis=-1) if family.vector_output else jnp.isfinite(eta)
-        loss = terms.losses(family, eta, batch)
+        loss = lax.optimization_barrier(terms.losses(family, eta, batch))  # Or each use would compute it again.
         row_loss = _by_row(jnp.where(finite & jnp.isfinite(loss), loss, jnp.inf))
         measure = terms.measures(family, eta, batch).sum() if measured and family.metric else 0.0
         return Sums(row_loss, jnp.stack([row_loss.sum(), measure]))

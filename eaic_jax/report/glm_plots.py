@@ -45,7 +45,7 @@ def plot_path(path: GLMPath) -> Figure:
     criteria.set(ylabel="criterion (lower is better)")
     criteria.legend()
     table = path.coefficients.dropna(axis=1)
-    labels = table.columns[table.columns.get_level_values("term") != INTERCEPT]
+    labels = table.loc[:, table.columns.get_level_values("term") != INTERCEPT].columns
     values = np.array([each.model.params["slopes"].T.ravel() for each in path._estimates])
     largest = np.argsort(-np.abs(values).max(axis=0), kind="stable")
     order = np.argsort(path.strengths)

@@ -44,7 +44,8 @@ def _difference(first: Score, other: Score) -> str | None:
 def refuse_unlike(earlier: Mapping[str, Score], name: str, score: Score) -> None:
     """Against the first of each sort, since a score from `from_values` says too little to stand for the rest."""
     sorts = {
-        (s.observations is None, s.n is None, bool(s.origin and s.origin.rows)): n for n, s in reversed(earlier.items())
+        (s.observations is None, s.n is None, bool(s.origin and s.origin.rows)): n
+        for n, s in reversed([*earlier.items()])
     }
     for first in sorts.values():
         if _difference(earlier[first], score) and (

@@ -26,7 +26,8 @@ def tidy(name: Any) -> str:
 
 
 def column_named(table: pd.DataFrame, name: str) -> pd.Series:
-    places = [place for place, label in enumerate(table.columns) if tidy(label) == tidy(name)]
+    wanted = tidy(name)
+    places = [place for place, label in enumerate(table.columns.tolist()) if tidy(label) == wanted]
     if len(places) > 1:
         raise EAICError(f"The table has {len(places)} columns named {name!r}. Rename all but one.")
     if not places:

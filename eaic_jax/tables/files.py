@@ -94,7 +94,7 @@ def _read_workbook(file: TableFile, path: Path, wanted: str) -> pd.DataFrame:
         names = list(map(str, book.sheet_names))
         grids, fits = {}, {}
         for name in names if file.sheet is None else [one_of("--sheet", file.sheet, names)]:
-            grid: Any = book.parse(name, header=None, dtype=object, na_filter=False)
+            grid: Any = pd.read_excel(book, name, header=None, dtype=object, na_filter=False)
             grid = grid.set_axis(grid.index + 1).iloc[file.skip_rows or 0 :]
             rows = [_fit(row, wanted) for row in grid.head(_MOST_TITLE_ROWS).to_numpy()]
             if used := [i for i, fit in enumerate(rows) if fit[1]]:
