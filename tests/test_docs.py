@@ -10,7 +10,9 @@ from eaic_jax.counting import counts
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/training.md", "docs/checkpoints.md", "docs/glms.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/training.md", "docs/checkpoints.md", "docs/glms.md"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), {"__name__": "example"}

@@ -288,6 +288,9 @@ def test_names_as_they_are_typed_and_responses_as_they_are_stored():
         ("x1 + g", {}, {}, "needs one response"),
         ("y ~ nothing(x1)", {}, {}, "can't be evaluated"),
         ("y ~ x1 + offset(off)", {}, {}, "offset="),
+        ("y ~ x1 + y", {}, {}, "both sides"),
+        ("y ~ C(g, levels=['b', 'a'])", {}, {}, "'c' in row .* not among its levels"),
+        ("y ~ np.where(w > 1, 'a', 'b')", {}, {}, "Wrap that term in C"),
         ("y ~ 0", {}, {}, "nothing to fit"),
         ("y ~ x1", {}, {"weights": 0}, "No rows are left"),
         ("y ~ x1", {}, {"offset": np.nan}, "No rows are left.*offset"),
@@ -322,3 +325,38 @@ def test_arrays_with_gaps_and_rows_of_no_weight():
     assert fit.score == expected.score
     assert fit.dropped == (rows["xmiss"].isna() & (rows["w"] > 0)).sum()
     assert eaic.glm(x, rows["y"], intercept=False).score == eaic.glm("y ~ 0 + x1 + xmiss", rows).score
+
+
+def test_a_negative_binomial_does_not_stop_at_the_poisson():
+    x = np.array(
+        [
+            [-2.03, -0.7, -0.88, -0.6, 0.05, -0.41, 0.55, -0.27, 1.35, -3.32],
+            [1.22, -0.3, 0.57, 0.75, 1.57, 0.68, -0.38, 0.82, -0.15, -0.87],
+        ]
+    ).T
+    y = np.array([0, 0, 2, 0, 0, 0, 0, 0, 20, 0])
+
+    def cost(b):
+        return -stats.nbinom.logpmf(y, np.exp(b[3]), 1 / (1 + np.exp(b[0] + x @ b[1:3] - b[3]))).sum()
+
+    best = optimize.minimize(cost, [0, 0, 0, -1.5])
+    assert eaic.glm(x, y, "negative_binomial").score.log_likelihood == pytest.approx(-best.fun, abs=1e-6)
+    assert -best.fun > eaic.glm(x, y, "poisson").score.log_likelihood + 2
+
+
+@pytest.mark.parametrize("terms", ["g * h", "g:h", "C(g, contr.sum) * h", "0 + g:h"])
+def test_an_empty_cell_has_no_prediction(terms):
+    rows = table("gaussian")
+    fit, new = eaic.glm(f"y ~ {terms}", rows), pd.DataFrame({"g": ["c", "c", None], "h": ["u", "v", "u"], "y": 0})
+    assert fit.predict(new) == pytest.approx([rows.query("g == 'c'")["y"].mean(), np.nan, np.nan], nan_ok=True)
+    assert np.isnan(fit.predict(new[2:])).tolist() == [True]
+    with pytest.raises(eaic.EAICError, match="no prediction"):
+        fit.data_for(new)
+
+
+def test_predictions_that_would_mislead_are_refused():
+    rows = table("counts")
+    with pytest.raises(eaic.EAICError, match="depends on the other rows"):
+        eaic.glm("y ~ I(w - w.mean())", rows).predict(rows[:3])
+    with pytest.raises(eaic.EAICError, match="go with a table"):
+        fit_case("poisson_exposure").predict(exposure=1)

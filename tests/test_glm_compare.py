@@ -110,6 +110,7 @@ def unfair_pairs():
     yield "probability at zero", *(eaic.glm("y ~ x1", table("tweedie"), name) for name in ("tweedie", "gaussian"))
     yield "weights differ", eaic.glm("y ~ x1", counts, weights="w"), eaic.glm("y ~ x1", counts)
     yield "response", eaic.glm("I(x1**2) ~ w", counts), eaic.glm("x1 ~ w", counts)
+    yield "finite slope", *eaic.glm(["sqrt(y) ~ w", "y ~ w"], counts).values()
     yield "response", eaic.glm("scale(x1) ~ w", counts), eaic.glm("x1 ~ w", counts)
     yield "probability and the other a density", eaic.glm("y ~ w", counts, "poisson"), eaic.glm("log1p(y) ~ w", counts)
 
@@ -192,5 +193,9 @@ def test_statsmodels_results_are_recounted():
     }
     for theirs in fits.values():
         assert eaic.compare({"theirs": theirs}).scores["theirs"].aic == pytest.approx(theirs.aic, abs=1e-5)
-    with pytest.raises(eaic.EAICError, match="from_values"):
-        eaic.compare({"robust": smf.rlm("y ~ x1", counts).fit()})
+    plain = smf.glm("y ~ x1 + w", counts, family=F.Poisson())
+    assert eaic.compare({"a": plain.fit()}).scores["a"].aic == pytest.approx(plain.fit().aic)
+    refitted = smf.ols("y ~ x1", counts).fit_regularized(alpha=0.1, refit=True)
+    for theirs in (smf.rlm("y ~ x1", counts).fit(), plain.fit_constrained("w = 0"), refitted):
+        with pytest.raises(eaic.EAICError, match=r"from_values|glm_path"):
+            eaic.compare({"theirs": theirs})

@@ -20,6 +20,12 @@ TEXT = ROWS.to_csv(index=False)
 EUROPEAN = ROWS.to_csv(index=False, sep=";", decimal=",")
 
 
+def with_line(number, change, text=TEXT):
+    lines = text.splitlines()
+    lines[number - 1] = change(lines[number - 1])
+    return "\n".join(lines)
+
+
 def with_value(style, **options):
     return ROWS.assign(value=ROWS["value"].map(style)).to_csv(index=False, **options)
 
@@ -47,10 +53,20 @@ FORMS = {
     "title": "Claims y, by g and value and years\n\n" + EUROPEAN,
     "padded title": "Claims;;;;\nExported 2024-01-05;;;;\n" + EUROPEAN,
     "Excel's hint": "sep=;\n" + EUROPEAN,
+    "capitals": with_line(1, str.upper),
+    "minus signs": TEXT.replace("-", "\u2212"),
     "spaces": TEXT.replace(",", " , "),
     "all quoted": ROWS.to_csv(index=False, quoting=1),
     "index and trailing separator": ROWS.to_csv().replace("\n", ",\n"),
     "total and note": TEXT + "Total,,400,900,5e5\n\nSource: our ledger\n",
+    "subtotals": pd.concat(
+        [
+            pd.concat([part, part.sum(numeric_only=True).to_frame().T.assign(g=f"Total {i}")])
+            for i, part in enumerate((ROWS[:90], ROWS[90:]))
+        ]
+    ).to_csv(index=False),
+    "a total with no label": TEXT + f",,{ROWS['years'].sum()},{ROWS['y'].sum()},\n",
+    "notes that most rows lack": with_line(1, lambda line: f"{line},notes", with_line(3, lambda line: f"{line},late")),
     "thousands": with_value("${:,.2f}".format),
     "European thousands": with_value(
         lambda v: f"{v:,.2f} €".translate(str.maketrans(",.", ".,")), sep=";", decimal=","
@@ -87,12 +103,6 @@ def test_the_clean_files_result(form, command, tmp_path):
     )
 
 
-def with_line(number, change, text=TEXT):
-    lines = text.splitlines()
-    lines[number - 1] = change(lines[number - 1])
-    return "\n".join(lines)
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -100,6 +110,9 @@ def with_line(number, change, text=TEXT):
         ("Title\n\n" + with_line(7, lambda line: f"{line} approx", EUROPEAN), "approx' in row 9, but the column holds"),
         (with_line(30, lambda line: f"{line},5"), "Row 30"),
         (lambda path: workbook(path, ROWS.astype(object).replace({8: "eight"})), "'y' is 'eight' in row 4"),
+        (TEXT.replace(",a,", ",north,").replace("north", "North", 1), "'North' in row 3, but 'north' elsewhere"),
+        (with_line(30, lambda line: line.partition(",")[2]), "Row 30"),
+        (with_value("{:.0f} kg".format), "kg' in row 2"),
         (TEXT.replace("value", "valeu"), "no column 'value'. Choose from"),
         (TEXT.replace("value", "g"), "2 columns named 'g'"),
         (ROWS.to_csv(index=False, sep=" "), "--sep"),
@@ -115,9 +128,10 @@ def test_the_cause_is_named(content, message, command, tmp_path):
     assert message in error
 
 
-@pytest.mark.parametrize("mark", ".,")
-def test_a_mark_that_may_group_thousands_needs_the_option(mark, command, tmp_path):
-    text = "y;years;x\n" + "".join(f"{i % 3};1;{i + 1}{mark}250\n" for i in range(9))
+@pytest.mark.parametrize(("sep", "mark"), [";.", ";,", "\t.", ",,"])
+def test_a_mark_that_may_group_thousands_needs_the_option(sep, mark, command, tmp_path):
+    lines = ["y;years;month;x", *(f'{i % 3};1;0{i + 1}.2020;"{i + 1}{mark}250"' for i in range(9))]
+    text = "\n".join(lines).replace(";", sep)
     status, _, error = run(command, tmp_path / "rows.csv", text, formula="y ~ x")
     assert status == 2
     assert f"'1{mark}250' in row 2" in error
@@ -163,3 +177,26 @@ def test_numbers_come_back(value, style, comma):
     text = style.format(value)
     expected = float(text.replace(",", ""))
     assert as_number(text.translate(str.maketrans(",.", ".,")) if comma else text, "," if comma else ".") == expected
+
+
+def test_a_file_and_the_frame_that_wrote_it_are_alike(tmp_path):
+    rng = np.random.default_rng(0)
+    choices = {
+        "code": ["1.1", "1.10", "01.1"],
+        "kids": ["None", "1", "2"],
+        "band": [2, 10, 33],
+        "cover": ["Total", "Part"],
+    }
+    rows = pd.DataFrame({name: rng.choice(values, 90) for name, values in choices.items()})
+    rows = rows.assign(a=rng.random(90) < 0.5, b=rng.random(90) < 0.5, y=rng.poisson(2, 90))
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    formula = "y ~ C(code) + C(kids) + C(band) + cover + I(a + b)"
+    fits = [eaic.glm(formula, source) for source in (rows, tmp_path / "rows.csv")]
+    assert (fits[0].score, fits[0].score.n, fits[0].score.k) == (fits[1].score, 90, 10)
+    assert fits[0].predict(tmp_path / "rows.csv") == pytest.approx(fits[1].predict(rows))
+    assert [fits[1].predict(rows[i : i + 1])[0] for i in range(6)] == pytest.approx(fits[1].predict()[:6])
+    banded = eaic.glm("y ~ band", rows.astype({"band": "category"}))
+    assert banded.predict({"band": ["10", "2"]}) == pytest.approx(rows.groupby("band")["y"].mean()[[10, 2]].to_numpy())
+    assert set(fits[0].data.in_memory.x[:, -1]) == {0, 1, 2}
+    with pytest.raises(eaic.EAICError, match="a number stored as text"):
+        eaic.glm("y ~ age", rows.assign(age=rng.integers(18, 60, 90).astype(str)))

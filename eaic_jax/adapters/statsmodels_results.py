@@ -41,7 +41,9 @@ def _family(result: Any) -> Family:
     kind = type(getattr(result, "model", result)).__name__
     if not hasattr(result, "params"):
         raise EAICError(f"This statsmodels {kind} has not been fitted. Give the result of .fit().")
-    if "Regularized" in type(result).__name__ or "L1" in type(result).__name__:
+    if hasattr(result, "constraints"):
+        raise EAICError(f"A constrained statsmodels fit has fewer parameters than columns. {_OTHERWISE}")
+    if "Regularized" in type(result).__name__ or "L1" in type(result).__name__ or hasattr(result, "regularized"):
         raise EAICError("A penalized statsmodels fit doesn't record its degrees of freedom. Use eaic.glm_path.")
     if kind in _MODELS and getattr(result.model, "loglike_method", "nb2") == "nb2":
         return make_family(*_MODELS[kind])
@@ -61,7 +63,7 @@ def _data(source: Any, family: Family, x: np.ndarray) -> Data:
         return np.broadcast_to(default if getattr(source, name, None) is None else getattr(source, name), len(x))
 
     y, trials, repeats = np.asarray(source.endog, np.float64), None, field("freq_weights", 1)
-    weights = field("weights", 1) * field("var_weights", 1)
+    weights = field("weights" if type(source).__name__ == "WLS" else "var_weights", 1)
     if not family.discrete and (repeats != 1).any():
         raise EAICError(f"freq_weights change the number of observations of a {family.name} model. Repeat the rows.")
     if family.name == "binomial" and (field("n_trials", 1) != 1).any():

@@ -13,7 +13,7 @@ from eaic_jax.fitting.penalties import ElasticNet
 from eaic_jax.glms.design import Design
 from eaic_jax.glms.newton import Solver
 from eaic_jax.glms.problems import Problem
-from eaic_jax.glms.rank import find_rank, well_conditioned
+from eaic_jax.glms.rank import Rank, find_rank, well_conditioned
 
 _CANONICAL = {"gaussian": "identity", "binomial": "logit", "poisson": "log", "gamma": "inverse"}
 
@@ -25,6 +25,8 @@ class Estimate(NamedTuple):
     loss: float
     dispersion: float
     """Of a coupled family."""
+    blind_spot: np.ndarray | None = None
+    """See `Rank`. A penalty leaves none."""
 
 
 def _design(problem: Problem) -> Design:
@@ -81,19 +83,20 @@ class StandardErrors:
         return np.sqrt(np.abs(variances))
 
 
-def _basis(problem: Problem) -> tuple[Design, Design, np.ndarray, np.ndarray | None, np.ndarray]:
+def _basis(problem: Problem) -> tuple[Design, Design, np.ndarray, np.ndarray | None, Rank]:
     design = _design(problem)
     rank = find_rank(design)
     fitted, columns, back = well_conditioned(design, rank)
-    return design, fitted, _free(fitted, columns, True), back, _free(design, rank.independent, True)
+    return design, fitted, _free(fitted, columns, True), back, rank
 
 
 def maximum_likelihood(problem: Problem) -> tuple[Estimate, Callable[[], np.ndarray]]:
-    design, fitted, free, back, independent = _basis(problem)
+    design, fitted, free, back, rank = _basis(problem)
     solver, k = Solver.from_a_sample(fitted, free), int(free.sum())
     flag = solver.solve(np.zeros(k), np.zeros(k))
-    whole = solver.whole(solver.point.coefficients)
+    whole, independent = solver.whole(solver.point.coefficients), _free(design, rank.independent, True)
     estimate = _estimate(design, solver, whole if back is None else back @ whole, independent, Stated(k, k, flag))
+    estimate = estimate._replace(blind_spot=rank.blind_spot)
     return estimate, StandardErrors(problem, solver.point.coefficients, solver.dispersion)
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from eaic_jax.core.data import Data
 from eaic_jax.core.display import Result, ResultMapping, Table
-from eaic_jax.core.errors import one_of, some_of
+from eaic_jax.core.errors import EAICError, one_of, some_of
 from eaic_jax.core.family import Family
 from eaic_jax.core.fitted import Fitted
 from eaic_jax.core.model import Model
@@ -93,10 +93,24 @@ class GLM(Result, Fitted):
 
     def data_for(self, table: Any) -> Data:
         """Another table's rows as Data, for `test=`."""
-        return self._problem.data_for(table)
+        data = self._problem.data_for(table)
+        if data.in_memory and (unseen := self._undetermined(data.in_memory.x)).any():
+            raise EAICError(
+                f"{unseen.sum():,} of these rows combine levels as no fitted row does, so have no prediction."
+            )
+        return data
+
+    def _undetermined(self, x: Any) -> np.ndarray:
+        """Rows whose prediction would depend on which of the aliased columns was dropped."""
+        probe = self._estimate.blind_spot
+        probe = np.zeros(len(self._estimate.coefficients)) if probe is None else probe
+        return np.abs(as_operator(x, len(probe) - 1) @ probe[1:] + probe[0]) > 1e-5
 
     def predict(self, table: Any = None, kind: str = "mean", *, exposure: Any = None, offset: Any = None) -> np.ndarray:
-        """The mean of the response for each row, or NaN where a value is missing. A binomial's is a probability.
+        """The mean of the response for each row. A binomial's is a probability.
+
+        It is NaN where a value is missing, or where the fitted rows don't determine it, as for an empty cell of an
+        interaction.
 
         Args:
             table: New rows, as a table or a matrix like the one that was fitted. By default, the fitted rows.
@@ -106,11 +120,14 @@ class GLM(Result, Fitted):
         one_of("kind", kind, ("mean", "link"))
         batch = self.data.in_memory
         if table is None and batch:
+            if exposure is not None or offset is not None:
+                raise EAICError("exposure= and offset= go with a table. Give the rows to predict as well.")
             x, shift, used, size = batch.x, batch.offset, slice(None), batch.rows
         else:
             x, shift, used, size = self._problem.inputs_for(table, exposure, offset)
         raw = np.nan_to_num(self._estimate.coefficients if self._problem.classes else self._estimate.coefficients[:, 0])
         eta = as_operator(x, len(raw) - 1) @ raw[1:] + raw[0] + (0 if shift is None else shift)
+        eta[self._undetermined(x)] = np.nan
         found = np.full((size, *eta.shape[1:]), np.nan)
         found[used] = eta if kind == "link" else on_host(_mean, self.model.family, eta)
         return found

@@ -42,14 +42,22 @@ def _running(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = re.sub(r"\x1b\[[\d;]*m", "", str(error)).partition("\n")[0]
+        cause = (
+            f"{cause}. Write Q('class') for a column named by a keyword." if isinstance(error, SyntaxError) else cause
+        )
+        cause = "it gives text. Wrap that term in C()." if "ufunc 'isnan'" in cause else cause
         raise EAICError(f"{what}: {cause}") from error
 
 
 def _spelled(text: str, names: Sequence[str]) -> str:
     """With backticks around names that have spaces or dots, and with R's `^` as a power."""
-    for name in sorted((n for n in names if re.fullmatch(r"[^\W\d]\w*([ .]\w+)+", n)), key=len, reverse=True):
+    for name in sorted(
+        (n for n in names if re.fullmatch(r"[^\W\d]\w*([ .]\w+)+", n)),
+        key=len,
+        reverse=True,
+    ):
         parts = _QUOTED.split(text)
-        parts[::2] = [re.sub(rf"(?<![\w.]){re.escape(name)}(?![\w.(])", f"`{name}`", part) for part in parts[::2]]
+        parts[::2] = [re.sub(rf"(?i)(?<![\w.]){re.escape(name)}(?![\w.(])", r"`\g<0>`", part) for part in parts[::2]]
         text = "".join(parts)
     return "".join(part if i % 2 else part.replace("^", "**") for i, part in enumerate(_QUOTED.split(text)))
 
@@ -63,6 +71,11 @@ def _variables(factor: Any, names: Sequence[str]) -> list[str]:
     called = [node.func for node in nodes if isinstance(node, ast.Call)]
     if any(isinstance(node, ast.Name) and node.id == "offset" for node in called):
         raise EAICError("An offset is an argument, not a term: give exposure= or offset=, with a column's name.")
+    if any(
+        isinstance(getattr(node, "op", None), ast.Invert) and isinstance(getattr(node, "operand", None), ast.Name)
+        for node in nodes
+    ):
+        raise EAICError("A column of True and False is read as 1 and 0. For its opposite, write 1 - column.")
     read = [node.id for node in nodes if isinstance(node, ast.Name) and node not in called]
     return [*quoted, *(name for name in read if name in names or name not in {*TRANSFORMS, "int", "float", "str"})]
 
@@ -106,6 +119,8 @@ def parse(text: Any, names: Sequence[str], for_dot: Sequence[str]) -> Formula:
         left, right = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
         if not isinstance(right, formulaic.SimpleFormula) or left is None or len(left) != 1 or left[0].degree != 1:
             raise EAICError(f"{text!r} needs one response, a ~ and then the terms, as in 'y ~ a + b'.")
+        if left[0] in list(right):
+            raise EAICError(f"{text!r} has its response on both sides.")
         factors = [factor for term in (*left, *right) for factor in term.factors]
         return Formula(text, left[0].factors[0], right, {factor.expr: _variables(factor, names) for factor in factors})
 
@@ -167,16 +182,37 @@ class Encoder:
     names: list[str]
     spec: Any
     """None if every term is a column of numbers, which needs no work."""
+    probe: tuple[Columns, Any] | None = None
+    """One fitted row and its design, if a term is computed."""
+
+    def _check_probe(self) -> None:
+        """A term such as `x - x.mean()` would take its mean from the new rows."""
+        columns, expected = self.probe or ({}, 0)
+        for index in [column.index for column in columns.values()][:1]:
+            try:
+                alone = matrices.first_row(_materialized(self.formula, self.spec, columns, index)[1], len(self.names))
+            except EAICError:
+                alone = np.nan
+            if not np.allclose(alone, expected, 1e-7, 1e-12):
+                raise EAICError(
+                    f"A term of {self.formula.text!r} depends on the other rows, so it would mean something else for "
+                    "new ones. Use center(x) or scale(x), which remember their values, or make it a column."
+                )
 
     def design(self, columns: Columns, index: pd.Index) -> Any:
         if self.spec is None:
             return matrices.dense([columns[name].to_numpy() for name in self.names], len(index))
+        self._check_probe()
+        self.refuse_other_levels(columns, index, "a level that the fit has not seen.")
+        return _materialized(self.formula, self.spec, columns, index)[1]
+
+    def refuse_other_levels(self, columns: Columns, index: pd.Index, problem: str, containing: str = "") -> None:
+        """formulaic would code them as the reference level."""
         for factor, (_, state) in self.spec.encoder_state.items():
-            if "categories" in state:
+            if "categories" in state and containing in factor:
                 term = next(f for term in self.formula.terms for f in term.factors if f.expr == factor)
                 values = evaluate(term, columns, self.formula.variables[factor], index)
-                refuse_cells(~values.isin(state["categories"]), values, "a level that the fit has not seen.")
-        return _materialized(self.formula, self.spec, columns, index)[1]
+                refuse_cells(~values.isin(state["categories"]), values, problem)
 
 
 def _materialized(formula: Formula, spec: Any, columns: Columns, index: pd.Index) -> tuple[Encoder, Any]:
@@ -219,4 +255,9 @@ def encode(formula: Formula, columns: Columns, index: pd.Index, classes: int) ->
         if all(columns[name].dtype != "category" for name in names):
             encoder = Encoder(formula, names, None)
             return encoder, encoder.design(columns, index)
-    return _materialized(formula, formulaic.ModelSpec(formula=formula.terms, output=output), columns, index)
+    encoder, x = _materialized(formula, formulaic.ModelSpec(formula=formula.terms, output=output), columns, index)
+    encoder.refuse_other_levels(columns, index, "which is not among its levels=.", "levels")
+    if any(factor.eval_method.value == "python" for term in terms for factor in term.factors):
+        first = {name: columns[name].iloc[:1] for name in formula.features}
+        encoder = dataclasses.replace(encoder, probe=(first, matrices.first_row(x, len(encoder.names))))
+    return encoder, x

@@ -62,6 +62,10 @@ def row_sums(x: Any) -> np.ndarray:
         return np.einsum("ij->i", x.values if isinstance(x, SparseRows) else x)
 
 
+def first_row(x: Any, width: int) -> np.ndarray:
+    return np.bincount(x.columns[0], x.values[0], width) if isinstance(x, SparseRows) else x[0].copy()
+
+
 def as_operator(x: Any, width: int) -> Any:
     """Something that `@` multiplies."""
     if not isinstance(x, SparseRows):

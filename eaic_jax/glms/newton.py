@@ -17,6 +17,7 @@ from eaic_jax.likelihood.profiles import coupled_losses, on_host
 _MOST_STEPS = 200
 _MOST_HALVINGS = 60
 _MOST_DISPERSIONS = 100
+_RESTARTS = (1.0, 10.0)
 _COSTLY = 10**6
 """Rows x columns^2. From here a Hessian is reused while it works."""
 _VERY_COSTLY = 10**8
@@ -33,6 +34,9 @@ class Point(NamedTuple):
     loss: float
     gradient: np.ndarray
     outputs: list[Any]
+
+    def objective(self, l1: np.ndarray, l2: np.ndarray) -> float:
+        return self.loss + float(l1 @ np.abs(self.coefficients) + l2 @ self.coefficients**2 / 2)
 
 
 def _is_above(matrix: np.ndarray, least: float) -> bool:
@@ -150,15 +154,12 @@ class Solver:
     def _advance(self, step: np.ndarray, gain: float, l1: np.ndarray, l2: np.ndarray) -> bool:
         """Move as far along the step as lowers the objective."""
 
-        def objective(point: Point) -> float:
-            return point.loss + float(l1 @ np.abs(point.coefficients) + l2 @ point.coefficients**2 / 2)
-
-        before = objective(self.point)
+        before = self.point.objective(l1, l2)
         # Near the end, the gain may be less than the rounding of the loss.
         slack = 1e-6 * self._scale() if gain < 1e-6 * self._scale() else 0
         for share in 0.5 ** np.arange(_MOST_HALVINGS):
             trial = self.evaluate(self.point.coefficients + share * step)
-            if objective(trial) <= before - 1e-4 * share * gain + slack + 1e-14 * abs(before):
+            if trial.objective(l1, l2) <= before - 1e-4 * share * gain + slack + 1e-14 * abs(before):
                 self.point = trial
                 return True
         return False
@@ -202,10 +203,22 @@ class Solver:
         return NOT_CONVERGED
 
     def solve(self, l1: np.ndarray, l2: np.ndarray) -> str | None:
-        """Minimize `loss + l1 abs(b) + l2 b^2 / 2`, and give a flag if there is no clean minimum.
+        """Minimize `loss + l1 abs(b) + l2 b^2 / 2`, and give a flag if there is no clean minimum."""
+        flag = self._take_turns(l1, l2)
+        if self.design.family.coupled and self.dispersion == 0:
+            # In a small sample, a Poisson fit can bend to an outlier so that no dispersion seems to help.
+            best = self.point, self.dispersion, flag
+            for dispersion in _RESTARTS:
+                self.dispersion, self._hessian = dispersion, None
+                self.point = self._start()
+                flag = self._take_turns(l1, l2)
+                if self.point.objective(l1, l2) < best[0].objective(l1, l2) - 1e-7:
+                    best = self.point, self.dispersion, flag
+            self.point, self.dispersion, flag = best
+        return flag
 
-        A coupled dispersion and the coefficients take turns. They are nearly orthogonal, so few are needed.
-        """
+    def _take_turns(self, l1: np.ndarray, l2: np.ndarray) -> str | None:
+        """A coupled dispersion and the coefficients are nearly orthogonal, so a few turns each are enough."""
         design, batch, flags = self.design, self.design.batch, []
         for _ in range(_MOST_DISPERSIONS):
             inside = self.point.coefficients

@@ -15,8 +15,8 @@ from eaic_jax.core.family import Family
 from eaic_jax.glms import matrices
 from eaic_jax.glms.formulas import Encoder, Formula, encode, evaluate, parse
 from eaic_jax.glms.responses import Extras, check_extras, levels_of, make_data, total_offset, transform_of
-from eaic_jax.glms.rows import Rows, as_column, as_table, choose_rows
-from eaic_jax.tables.cells import refuse_cells, tidy
+from eaic_jax.glms.rows import NoRows, Rows, as_column, as_table, choose_rows
+from eaic_jax.tables.cells import column_named, place_of, refuse_cells, tidy, with_levels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Problem:
     dropped: int
     encoder: Encoder | None
     """None where the design was given as an array."""
-    factors: frozenset[str]
+    factors: Mapping[str, list[Any] | None]
+    """The columns that are factors, with their levels if they are categorical."""
     extras: Extras
     """The name of each one's column, or True if its values were given."""
 
@@ -51,9 +52,14 @@ class Problem:
             return rows, x, size
         formula = self.encoder.formula
         names = [*formula.variables[formula.response_name] * with_response, *formula.features]
-        frame, _ = as_table(table, " ".join([*names, *(v for v in extras if isinstance(v, str))]))
+        wanted = [f"C(`{name}`)" if self.factors.get(name) else name for name in names]
+        frame, _ = as_table(table, " ".join([*wanted, *(v for v in extras if isinstance(v, str))]))
+        frame = frame.copy(deep=False)
+        for name in dict.fromkeys(names):
+            if levels := self.factors.get(name):
+                frame.isetitem(place_of(frame, name), with_levels(column_named(frame, name), levels).array)
         rows = choose_rows(frame, dict.fromkeys(names), self.factors, extras)
-        for name in set(formula.features) - self.factors:
+        for name in set(formula.features) - set(self.factors):
             column = rows.columns[name]
             refuse_cells([column.dtype == "category"], column, "but the fit had numbers in that column.")
         return rows, self.encoder.design(rows.columns, rows.index), len(frame)
@@ -62,7 +68,10 @@ class Problem:
         """The design and the offset for a table's complete rows, their positions, and the table's length."""
         given = Extras(exposure=exposure, offset=offset).given()
         check_extras(self.family, Extras(**given))
-        rows, x, size = self._new_rows(table, self.extras._replace(weights=None, trials=None, **given), False)
+        try:
+            rows, x, size = self._new_rows(table, self.extras._replace(weights=None, trials=None, **given), False)
+        except NoRows as error:
+            return np.zeros((0, len(self.names))), None, np.zeros(0, int), error.size
         return x, total_offset(rows.extras), rows.used, size
 
     def data_for(self, table: Any) -> Data:
@@ -112,14 +121,16 @@ def from_formulas(formulas: Mapping[str, Any], table: Any, family: Family, extra
         if n not in each.declared_factors
     }
     rows, problems = choose_rows(frame, read, factors, extras, notes), {}
-    factors |= {name for name, column in rows.columns.items() if column.dtype == "category"}
+    known = dict.fromkeys(factors) | {
+        n: c.cat.categories.tolist() for n, c in rows.columns.items() if c.dtype == "category"
+    }
     for label, formula in parsed.items():
         with concerning(f"Model {label!r}" * (len(parsed) > 1)):
             response = _response(formula, rows)
             levels = levels_of(family, response)
             encoder, x = encode(formula, rows.columns, rows.index, _classes(response, levels, family))
             data = _formula_data(formula, family, rows, x, levels)
-        details = (formula.intercept, levels, rows.dropped, encoder, frozenset(factors), _remembered(extras))
+        details = (formula.intercept, levels, rows.dropped, encoder, known, _remembered(extras))
         problems[label] = Problem(formula.text, family, data, encoder.names, *details)
     return problems
 
@@ -160,9 +171,7 @@ def from_arrays(x: Any, y: Any, family: Family, extras: Extras, intercept: bool)
     matrices.check_size(0, 0, len(names) * _classes(rows.columns["y"], levels, family), "Use fewer columns or classes.")
     data = make_data(family, design, rows.columns["y"], levels, rows.extras)
     data.origin = rows.origin
-    return Problem(
-        "y ~ x", family, data, names, intercept, levels, rows.dropped, None, frozenset(), _remembered(extras)
-    )
+    return Problem("y ~ x", family, data, names, intercept, levels, rows.dropped, None, {}, _remembered(extras))
 
 
 def make_problem(formula: Any, table: Any, family: Family, extras: Extras, intercept: bool) -> Problem:

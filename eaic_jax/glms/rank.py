@@ -21,6 +21,8 @@ class Rank(NamedTuple):
     directions: np.ndarray
     """For each of those, the coefficients of its residual, scaled to 1."""
     residuals: np.ndarray
+    blind_spot: np.ndarray
+    """Coefficients of 1 and x whose product is 0 for any row that the data can speak for, and almost no other."""
 
     @property
     def independent(self) -> np.ndarray:
@@ -52,6 +54,9 @@ def find_rank(design: Design) -> Rank:
     x, shares = matrices.as_operator(design.batch.x, design.width), design.batch.weights[:, None] / design.total_weight
     # The rounding of the columns themselves, which is large beside a small spread.
     rounding = 1e-14 * (sizes + np.append(0, np.abs(design.shift) * design.factor))
+    mixing = np.random.default_rng(0).uniform(1, 2, (len(clear), 1))
+    constant = mixing[1:] * (~design.varied / np.where(design.center, np.abs(design.center), 1))[:, None]
+    blind_spot = np.vstack([-design.center @ constant, constant])
     at_once = max(_VALUES_AT_ONCE // rows, 1)
     for start in range(0, len(suspects), at_once):
         some = suspects[start : start + at_once]
@@ -73,7 +78,9 @@ def find_rank(design: Design) -> Rank:
                 faint.append(int(column))
                 directions = np.column_stack([directions, direction / size])
                 residuals = np.column_stack([residuals, residual / size])
-    return Rank(clear, faint, directions, residuals)
+            else:
+                blind_spot += mixing[column] * design.raw(direction[:, None])
+    return Rank(clear, faint, directions, residuals, blind_spot[:, 0])
 
 
 def well_conditioned(design: Design, rank: Rank) -> tuple[Design, np.ndarray, np.ndarray | None]:

@@ -96,11 +96,19 @@ def transform_of(formula: Formula, family: Family, columns: Columns, data: Data)
         return None
     nudge = _NUDGE * np.where(column == 0, 1, np.abs(column))
     try:
-        stepped = evaluate(formula.response, {name: column + 1j * nudge}, [name], column.index).to_numpy(complex)
+        stepped, longer = (
+            evaluate(formula.response, {name: column + 1j * step}, [name], column.index).to_numpy(complex)
+            for step in (nudge, 4 * nudge)
+        )
     except EAICError:
         return None
     slopes, order = np.imag(stepped) / nudge, np.argsort(column.to_numpy())
-    monotone = (slopes * slopes[0] > 0).all() and (np.diff(batch.y[order]) * slopes[0] >= 0).all()
+    # Where the slope is infinite, as for the square root of 0, it seems to depend on the step.
+    monotone = (
+        np.allclose(np.imag(longer) / (4 * nudge), slopes, 1e-9, 0)
+        and (slopes * slopes[0] > 0).all()
+        and (np.diff(batch.y[order]) * slopes[0] >= 0).all()
+    )
     # A function of the whole column, such as scale(y), would cancel the step.
     alone = evaluate(formula.response, {name: column.iloc[:1]}, [name], column.index[:1]).to_numpy(float)
     if not (monotone and np.allclose(np.real(stepped), batch.y) and np.allclose(alone, batch.y[0], 1e-12, 0)):

@@ -15,6 +15,12 @@ from eaic_jax.tables.cells import column_named, refuse_cells, usable
 from eaic_jax.tables.files import TableFile, read_table
 
 
+class NoRows(EAICError):
+    def __init__(self, message: str, size: int = 0) -> None:
+        super().__init__(message)
+        self.size = size
+
+
 @dataclasses.dataclass(frozen=True)
 class Rows:
     columns: dict[str, pd.Series]
@@ -68,9 +74,8 @@ def _finished(column: pd.Series, as_factor: bool) -> pd.Series:
     refuse_cells(np.isinf(column.to_numpy()), column, "which is not a finite number.")
     if as_factor:  # So that levels are named 1 and 2, whether or not the column had gaps.
         return column.astype(np.int64) if column.dtype.kind == "f" and (column % 1 == 0).all() else column
-    return (
-        column if column.dtype in (bool, np.float64) else column.astype(np.float64)
-    )  # Integers would overflow in a power.
+    # Booleans would add as "or", and other integers would overflow in a power.
+    return column if column.dtype == np.float64 else column.astype(np.int64 if column.dtype == bool else np.float64)
 
 
 def choose_rows(
@@ -95,7 +100,7 @@ def choose_rows(
     causes = ", ".join(f"{name} ({missing.sum():,})" for name, missing in gaps.items())
     if not len(used):
         why = f"every row misses a value in {causes}" if gaps else "every weight is 0" if len(table) else "it is empty"
-        raise EAICError(f"No rows are left in the table: {why}.")
+        raise NoRows(f"No rows are left in the table: {why}.", len(table))
     notes += [f"{dropped:,} of {len(table):,} rows were dropped, for missing values in {causes}."] * bool(dropped)
     notes += [f"{(~live).sum():,} rows with a weight or trials of 0 are not counted."] * (not live.all())
     return Rows(

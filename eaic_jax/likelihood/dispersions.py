@@ -10,6 +10,7 @@ from jax import lax
 from eaic_jax.core.family import Family
 
 _MOST_STEPS = 100
+_TRIED = (0.1, 0.5, 2.5, 12.0)
 
 
 def _minimum(function: Callable[[jax.Array], jax.Array], start: jax.Array, wanted: Any = True) -> jax.Array:
@@ -59,4 +60,7 @@ def coupled(family: Family, y: jax.Array, eta: jax.Array, weights: jax.Array) ->
     def cost(dispersion: jax.Array) -> jax.Array:
         return (weights * family.with_dispersion(dispersion).loss(y, eta)).sum()
 
+    # In a small sample the cost may have two minima, one of them at 0.
+    starts = jnp.append(jnp.maximum(start, 0), jnp.array(_TRIED, start.dtype))
+    start = starts[jnp.argmin(jnp.nan_to_num(lax.map(cost, starts), nan=jnp.inf))]
     return jnp.where(start > 0, _minimum(cost, jnp.where(start > 0, start, 1), start > 0), 0)

@@ -10,8 +10,8 @@ _ADVICE = {
     "number of observations": "Missing values can leave models on different rows, and grouped binomial data has fewer "
     "rows than ungrouped. Give glm all the formulas at once to fit them on the same rows.",
     "different rows": "Give glm all the formulas at once to fit them on the same rows.",
-    "response": "Model counts with an exposure, not rates with weights. Write a transform in the formula, as in "
-    "log(y) ~ x, and it will be corrected for.",
+    "response": "Model counts with an exposure, not rates with weights. A transformed response is corrected for "
+    "only in a formula given to glm, and only if it is a function of one column with a finite slope of one sign.",
 }
 
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ _NUMBERS = {
     mark: re.compile(rf"[+-]?(([1-9]\d\d?|[1-9])(\{other}\d{{3}})+|\d+|(?=\{mark}\d))(\{mark}\d*)?([eE][+-]?\d+)?")
     for mark, other in (".,", ",.")
 }
+_QUANTITY = re.compile(r"\d+|-?[\d.,]+ [^\W\d][\w/]{0,7}")
+"""Digits alone, or a number with a unit. A few are labels, but many are likely to be measurements."""
+_MOST_CODES = 12
 _FEWEST_FOR_IDENTIFIERS = 20
 
 
@@ -25,14 +29,19 @@ def tidy(name: Any) -> str:
     return " ".join(unicodedata.normalize("NFC", str(name)).split())
 
 
-def column_named(table: pd.DataFrame, name: str) -> pd.Series:
-    wanted = tidy(name)
-    places = [place for place, label in enumerate(table.columns.tolist()) if tidy(label) == wanted]
+def place_of(table: pd.DataFrame, name: str) -> int:
+    wanted, labels = tidy(name), [tidy(label) for label in table.columns.tolist()]
+    places = [place for place, label in enumerate(labels) if label == wanted]
+    places = places or [place for place, label in enumerate(labels) if label.lower() == wanted.lower()]
     if len(places) > 1:
         raise EAICError(f"The table has {len(places)} columns named {name!r}. Rename all but one.")
     if not places:
         raise EAICError(f"The table has no column {name!r}. {nearest(name, map(tidy, table.columns))}")
-    return table.iloc[:, places[0]].rename(name)
+    return places[0]
+
+
+def column_named(table: pd.DataFrame, name: str) -> pd.Series:
+    return table.iloc[:, place_of(table, name)].rename(name)
 
 
 def refuse_cells(bad: Any, column: pd.Series, problem: str) -> None:
@@ -41,6 +50,7 @@ def refuse_cells(bad: Any, column: pd.Series, problem: str) -> None:
         place = int(np.argmax(bad))
         value = column.iloc[place]
         shown = f"{value:.10g}" if isinstance(value, int | float | np.number) else repr(value)
+        shown = "missing" if shown == "nan" else shown
         raise EAICError(f"{column.name!r} is {shown} in row {column.index[place]}, {problem}")
 
 
@@ -50,7 +60,7 @@ def as_number(cell: Any, decimal: str) -> float | None:
         return float(cell) if isinstance(cell, int | float | np.number) or hasattr(cell, "as_integer_ratio") else None
     if cell.strip() in MISSING or cell.strip().lower() in _MISSING_NUMBER:
         return np.nan
-    text = _DECORATION.sub("", cell).replace("\u2212", "-").strip()
+    text = _DECORATION.sub("", unicodedata.normalize("NFKC", cell)).replace("\u2212", "-").strip()
     text = f"-{text[1:-1].strip()}" if text.startswith("(") and text.endswith(")") else text
     digits = text.removesuffix("%").rstrip()
     if not _NUMBERS[decimal].fullmatch(digits):
@@ -71,6 +81,30 @@ def _as_factor(column: pd.Series, codes: np.ndarray, cells: list[Any]) -> pd.Ser
     return pd.Series(pd.Categorical.from_codes(recoded, pd.Index(levels, object)), column.index, name=column.name)
 
 
+def with_levels(column: pd.Series, levels: Sequence[Any]) -> pd.Series:
+    """A new column of a factor that was fitted, whose levels it may spell as text or as numbers."""
+    codes, distinct = column.factorize()
+    known = {_label(level): level for level in levels}
+
+    def level(cell: Any) -> Any:
+        label, number = _label(cell), as_number(cell, ".")
+        if label not in known and number is not None:
+            label = _label(number) if _label(number) in known else label
+        return known.get(label, None if label in MISSING else cell)
+
+    return pd.Series(np.array([*map(level, distinct), None], object)[codes], column.index, "category", column.name)
+
+
+def _refuse_variants(factor: pd.Series) -> None:
+    """Two spellings of one level would add a parameter without a word. Short codes may well differ by case."""
+    spellings: dict[str, str] = {}
+    for level in map(str, factor.value_counts().index):
+        usual = spellings.setdefault(unicodedata.normalize("NFKC", level).casefold().rstrip("."), level)
+        if usual != level and len(level) > 2:
+            problem = f"but {usual!r} elsewhere. Spell them alike, or write C({factor.name}) if they are two levels."
+            refuse_cells(factor == level, factor, problem)
+
+
 def usable(column: pd.Series, as_factor: bool = False) -> pd.Series:
     """A column as numbers, with NaN where they are missing, or as a categorical."""
     dtype: Any = column.dtype
@@ -82,10 +116,21 @@ def usable(column: pd.Series, as_factor: bool = False) -> pd.Series:
         raise EAICError(f"{column.name!r} holds {dtype} values. Convert it to numbers, or write C({column.name}).")
     codes, distinct = column.factorize()
     cells, counts = list(distinct), np.bincount(codes + 1, minlength=len(distinct) + 1)[1:]
-    # Whole numbers that are stored as text, such as postcodes, are labels.
-    if as_factor or (all(isinstance(c, str) and c.isdigit() for c in cells) and 2 * len(cells) <= len(column)):
-        return _as_factor(column, codes, cells)
+    if cells and {str(cell).strip().lower() for cell in cells} <= {"true", "false", "", "na"}:
+        truths = [{"true": 1.0, "false": 0.0}.get(str(cell).strip().lower(), np.nan) for cell in cells]
+        return pd.Series(np.append(truths, np.nan)[codes], column.index, name=column.name)
     numbers = [as_number(cell, ".") for cell in cells]
+    if as_factor:  # Codes keep the order of their numbers, unless two would merge, as 1.1 and 1.10 do.
+        given = [number for cell, number in zip(cells, numbers, strict=True) if _label(cell) not in MISSING]
+        if len(set(given)) < len(given) or not np.isfinite(np.array(given, float)).all():
+            return _as_factor(column, codes, cells)
+    elif cells and all(isinstance(cell, str) and _QUANTITY.fullmatch(cell) for cell in cells):
+        if len(cells) > _MOST_CODES and not any(re.match(r"0\d", cell) for cell in cells):
+            problem = f"a number stored as text. Make the column numbers, or write C({column.name}) for a factor."
+            refuse_cells(codes >= 0, column, problem)
+        return _as_factor(column, codes, cells)
+    elif cells and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", str(cell)) for cell in cells):
+        refuse_cells(codes >= 0, column, "where the comma may be decimal or may group thousands. Convert the column.")
     text = np.array([number is None for number in numbers], bool)
     values = np.array([*numbers, None], float)
     commas = np.array([is_text and as_number(c, ",") is not None for c, is_text in zip(cells, text, strict=True)], bool)
@@ -102,4 +147,5 @@ def usable(column: pd.Series, as_factor: bool = False) -> pd.Series:
             f"and has {len(cells):,} different texts in {len(column):,} rows, so as a factor it would have a level for "
             "almost every row. Leave it out, or convert it to numbers.",
         )
+    _refuse_variants(factor)
     return factor

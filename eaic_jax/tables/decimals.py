@@ -16,7 +16,8 @@ def _evidence(column: pd.Series) -> tuple[dict[str, int], np.ndarray]:
     """How many cells are numbers under one mark alone, and which are different numbers under each."""
     codes, cells = column.factorize()
     point, comma = (np.array([as_number(cell, mark) for cell in cells], float) for mark in ".,")
-    if 2 * np.isfinite(np.fmax(point, comma)).sum() < len(cells):
+    is_code = any(str(cell)[:1] == "0" and str(cell)[1:2].isdigit() for cell in cells)  # Such as the month 01.2020.
+    if is_code or 2 * np.isfinite(np.fmax(point, comma)).sum() < len(cells):
         return {".": 0, ",": 0}, np.zeros(len(column), bool)
     alone = {
         ".": int((np.isfinite(point) & np.isnan(comma)).sum()),
@@ -62,10 +63,12 @@ def with_numbers(
         for votes in ([sampled(place)], map(sampled, range(table.shape[1]))):
             if lead := sum(vote["."] - vote[","] for vote in votes):
                 return "." if lead > 0 else ","
-        if separator == ",":
+        # Where commas part the cells, a point is decimal. So is a comma only if every number has one.
+        grouped = column.astype(str).str.contains(",", regex=False) if separator == "," else None
+        if grouped is not None and not (grouped | column.isin(list(MISSING))).all():
             return "."
         votes, unclear = _evidence(column)
-        if votes["."] == votes[","] and (separator == ";" or "," in "".join(map(str, column[unclear]))):
+        if votes["."] == votes[","]:
             refuse_cells(unclear, column, "where the mark may be decimal or may group thousands. Give --decimal . or ,")
         return "." if votes["."] >= votes[","] else ","
 

@@ -1,5 +1,6 @@
 """Reading CSV, TSV, Parquet and xlsx files. The header is the row that has the names which the caller wants."""
 
+import csv
 import dataclasses
 import io
 import re
@@ -17,8 +18,10 @@ from eaic_jax.core.errors import EAICError, nearest, one_of, reading, some_of
 from eaic_jax.core.files import Location
 from eaic_jax.tables.cells import tidy
 from eaic_jax.tables.decimals import with_numbers
+from eaic_jax.tables.totals import total_rows
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+"""In order of preference, since almost any bytes are valid in the last."""
 _MOST_TITLE_ROWS = 50
 _SPARE_CELLS = 8
 _TOTAL = re.compile(r"(?i)(grand |sub)?totals?:?|sum:?")
@@ -59,16 +62,29 @@ def _parsed(text: str, sep: str, **options: Any) -> pd.DataFrame:
     return pd.read_csv(io.StringIO(text), sep=sep, skipinitialspace=sep != " ", **settings, **options)
 
 
+def _refuse_short_rows(grid: pd.DataFrame, text: str, sep: str, path: Path) -> None:
+    """A row that lacks a cell may have the rest in the wrong columns. A last column of notes may be left off."""
+    filled = (grid.notna() & grid.ne("")).to_numpy()
+    last = int(np.flatnonzero(filled[0])[-1])
+    suspects = ~filled[:, last] & (filled.sum(axis=1) > 1)
+    if suspects.any() and grid.iloc[1:, last][filled[1:, last]].str.match(r"[-+]?[\d.,]+\s*$").mean() > 0.5:
+        lengths = np.array([len(row) for row in csv.reader(io.StringIO(text, newline=""), delimiter=sep)])
+        if len(lengths) == len(grid) and (short := suspects & (lengths <= last))[:-1].any():
+            raise EAICError(
+                f"Row {grid.index[short.argmax()]} of {path} has fewer cells than the header. Add the empty ones."
+            )
+
+
 def _read_text(file: TableFile, path: Path, wanted: str) -> tuple[pd.DataFrame, str]:
     import charset_normalizer
 
     data = path.read_bytes()
     if file.encoding:
         text = data.decode(file.encoding).removeprefix("\ufeff")
-    elif (decoded := charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best()) is None:
-        raise EAICError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Give --encoding, or save it as CSV.")
+    elif readings := charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=np.inf):
+        text = str(min(readings, key=lambda each: _ENCODINGS.index(each.encoding)))
     else:
-        text = str(decoded)
+        raise EAICError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Give --encoding, or save it as CSV.")
     skip, wanted_words = file.skip_rows or 0, set(re.findall(r"\w+", wanted.lower()))
     lines = re.split(r"\r\n|\r|\n", text[: 2**22], maxsplit=skip + _MOST_TITLE_ROWS)[: skip + _MOST_TITLE_ROWS]
     words = {i: set(re.findall(r"\w+", unicodedata.normalize("NFC", line).lower())) for i, line in enumerate(lines)}
@@ -86,11 +102,14 @@ def _read_text(file: TableFile, path: Path, wanted: str) -> tuple[pd.DataFrame, 
     body = re.split(r"\r\n|\r|\n", text, maxsplit=-before)[-1] if before else text
     with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
         grid = _parsed(body, sep, names=range(width + _SPARE_CELLS))
-    return grid.set_axis(grid.index - before + 1), sep
+    grid = grid.set_axis(grid.index - before + 1)
+    _refuse_short_rows(grid, body, sep, path)
+    return grid, sep
 
 
 def _read_workbook(file: TableFile, path: Path, wanted: str) -> pd.DataFrame:
-    with pd.ExcelFile(path, engine="calamine") as book:
+    # Its warnings are about styles and other parts of a workbook that hold no data.
+    with warnings.catch_warnings(action="ignore", category=UserWarning), pd.ExcelFile(path, engine="openpyxl") as book:
         names = list(map(str, book.sheet_names))
         grids, fits = {}, {}
         for name in names if file.sheet is None else [one_of("--sheet", file.sheet, names)]:
@@ -151,7 +170,9 @@ def read_table(file: TableFile, wanted: str, everything: bool = False) -> tuple[
             table = pd.read_parquet(path)
             table = table.reset_index(drop=table.index.names == [None])
             return table.set_axis(table.index + 1), []
-        is_text = start not in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+        if start == b"\xd0\xcf\x11\xe0":
+            raise EAICError(f"{path} is an old .xls workbook, or has a password. Save it as a plain .xlsx or CSV.")
+        is_text = start != b"PK\x03\x04"
         grid, sep = _read_text(file, path, wanted) if is_text else (_read_workbook(file, path, wanted), None)
         table, notes = _below_header(grid, path, is_text)
     if not _fit(table.columns.tolist(), wanted)[0]:
@@ -160,5 +181,11 @@ def read_table(file: TableFile, wanted: str, everything: bool = False) -> tuple[
             f"{path} has none of the columns that were asked for. {nearest(first and first[0], table.columns)} "
             f"If row {grid.index[0]} is not its header, or is split wrongly, give --skip-rows or --sep."
         )
-    places = [i for i, name in enumerate(table.columns) if everything or mentions(wanted.lower(), name.lower())]
-    return with_numbers(table, places, file.decimal, sep), notes
+    # A column that is only ever a factor stays text, so that codes such as 1.1 and 1.10 stay apart.
+    as_numbers = re.sub(r"\b(C|factor)\(\s*(`[^`]*`|[\w .]+)\s*[,)]", " ", wanted).lower()
+    places = [i for i, name in enumerate(table.columns) if everything or mentions(as_numbers, name.lower())]
+    text, table = table, with_numbers(table, places, file.decimal, sep)
+    if len(totals := table.index[total_rows(table)]):
+        notes.append(f"Rows that hold totals were left out: {some_of(totals.tolist())}.")
+        table = with_numbers(text.drop(totals), places, file.decimal, sep)
+    return table, notes
