@@ -162,13 +162,21 @@ class Design:
     def pearson(self, outputs: list[Any]) -> float:
         return sum(self._each(lambda chunk, out: float(kernels.pearson(self.family, out, chunk.response)), outputs))
 
-    def left_out_loss(self, outputs: list[Any], dispersion: float, inverse: np.ndarray, dtype: Any) -> float:
-        """The sum of each row's loss under a fit without it, by a Newton step with this inverse Hessian."""
-        parts = {(a, b): self._pad(inverse.reshape(self.shape * 2)[:, a, :, b], 2) for a, b in self._pairs}
-        columns, used = None, np.flatnonzero(inverse.reshape(self.shape[0], -1)[1:].any(axis=1))
-        if dtype == np.float32 and 2 * len(used) <= self.width:  # Few enough active columns to repay picking them out.
-            columns = np.argsort(~np.isin(np.arange(self.width), used), kind="stable")[: self.width // 2]
-            parts = {pair: part[np.ix_(*[np.append(0, columns + 1)] * 2)] for pair, part in parts.items()}
+    def left_out_loss(
+        self, outputs: list[Any], dispersion: float, places: np.ndarray, inverse: np.ndarray, dtype: Any
+    ) -> float:
+        """The sum of each row's loss under a fit without it, by a Newton step.
+
+        `inverse` is that of the Hessian in the active coefficients, which have those `places` among them all.
+        """
+        (rows, classes), size, columns = np.divmod(places, self.shape[1]), self.shape[0] + self._padding, None
+        used = np.unique(rows[rows > 0] - 1)
+        if not (self.is_sparse or self._padding) and 2 * len(used) <= self.width:  # Few enough to repay picking out.
+            size = 1 + self.width // (4 if 4 * len(used) <= self.width else 2)
+            columns, rows = np.append(used, np.zeros(size - 1 - len(used), int)), np.searchsorted(used, rows)
+        parts = {pair: np.zeros((size, size)) for pair in self._pairs}
+        for (a, b), part in parts.items():
+            part[np.ix_(rows[classes == a], rows[classes == b])] = inverse[np.ix_(classes == a, classes == b)]
 
         def work(chunk: Chunk, output: Any) -> float:
             reach = np.empty((self.shape[1], self.shape[1], *chunk.response.y.shape))

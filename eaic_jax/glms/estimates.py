@@ -152,6 +152,6 @@ class Penalized:
     def left_out_loss(self) -> float:
         """Of the latest fit, with its active set and total penalty held."""
         solver, active = self._solver, self._active()
-        inverse, places = np.zeros((self._free.size,) * 2), np.flatnonzero(self._free)[active]
-        inverse[np.ix_(places, places)] = pseudo_inverse((self._hessian + np.diag(self._ridge))[np.ix_(active, active)])
-        return self._design.left_out_loss(solver.point.outputs, solver.dispersion, inverse, solver.dtype)
+        inverse = pseudo_inverse(self._hessian[np.ix_(active, active)] + np.diag(self._ridge[active]))
+        places = np.flatnonzero(self._free)[active]
+        return self._design.left_out_loss(solver.point.outputs, solver.dispersion, places, inverse, solver.dtype)

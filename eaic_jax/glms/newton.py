@@ -178,7 +178,7 @@ class Solver:
             fresh = not reusing or self._hessian is None or self._is_quadratic
             hessian = self.hessian() if fresh or self._hessian is None else self._hessian
             pull = point.gradient + l2 * point.coefficients
-            step = minimizing_step(hessian + np.diag(l2), pull, point.coefficients, l1)
+            step = minimizing_step(hessian + np.diag(l2) if l2.any() else hessian, pull, point.coefficients, l1)
             moved = point.coefficients + step
             gain = -float(pull @ step + l1 @ (np.abs(moved) - np.abs(point.coefficients)))
             rate = gain / previous if previous < np.inf else 1.0

@@ -23,7 +23,7 @@ from eaic_jax.tables.totals import total_rows
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 """In order of preference, since almost any bytes are valid in the last."""
 _MOST_TITLE_ROWS = 50
-_SPARE_CELLS = 8
+_SPARE_CELLS = 2
 _TOTAL = re.compile(r"(?i)(grand |sub)?totals?:?|sum:?")
 
 
