@@ -13,6 +13,7 @@ from .core.model import Model as Model
 from .core.score import Score as Score
 from .counting.counts import Counts as Counts
 from .counting.counts import count as count
+from .curvature.saliencies import saliency as saliency
 from .fitting.penalties import L1 as L1
 from .fitting.penalties import L2 as L2
 from .fitting.penalties import ElasticNet as ElasticNet
@@ -21,6 +22,8 @@ from .fitting.population import Population as Population
 from .fitting.storage import load as load
 from .fitting.storage import save as save
 from .fitting.training import train as train
+from .fitting.validation import cross_validate as cross_validate
+from .fitting.validation_results import CrossValidation as CrossValidation
 from .glms.fit_results import GLM as GLM
 from .glms.fits import glm as glm
 from .glms.path_results import GLMPath as GLMPath

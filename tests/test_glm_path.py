@@ -73,6 +73,7 @@ def test_more_columns_than_rows_and_a_copied_column():
     assert path.nonzero[path.chosen()] < 15
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_multinomial_ridge_and_its_leave_one_out(sparse, monkeypatch):
     monkeypatch.setattr(formulas, "_output", lambda *_: "sparse" if sparse else "pandas")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from eaic_jax.core.errors import EAICError
@@ -42,6 +43,24 @@ class Batch(NamedTuple):
     def live_rows(self) -> np.ndarray:
         """The rows that hold an observation."""
         return np.flatnonzero((self.weights > 0).any(axis=tuple(range(1, self.y.ndim))))
+
+
+def without_padding(batch: Batch) -> Batch:
+    """With zeros for NaN in x where there is no observation, which would reach BatchNorm and the gradient."""
+    if batch.weights.all():
+        return batch
+
+    def fill(leaf: Any) -> Any:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        live = batch.weights > 0
+        live = live if leaf.shape[: live.ndim] == live.shape else live.reshape(batch.rows, -1).any(axis=1)
+        xp = leaf.__array_namespace__()
+        return xp.where(
+            live[..., *[None] * (leaf.ndim - live.ndim)] | xp.isfinite(leaf), leaf, xp.zeros((), leaf.dtype)
+        )
+
+    return batch._replace(x=jax.tree.map(fill, batch.x))
 
 
 def numbered(batches: Iterable[Batch]) -> Iterator[tuple[int, Batch]]:

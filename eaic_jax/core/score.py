@@ -36,6 +36,11 @@ def akaike(k: Any, log_likelihood: Any) -> Any:
     return 2.0 * k - 2.0 * log_likelihood
 
 
+def standard_error_of_sum(terms: np.ndarray) -> float:
+    """Of two or more independent terms."""
+    return float(np.sqrt(len(terms) * np.var(terms, ddof=1)))
+
+
 def _as_int(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 

@@ -7,16 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from eaic_jax.core.batch import Batch, join, layout
+from eaic_jax.core.batch import Batch, join, layout, without_padding
 from eaic_jax.core.data import Data
 from eaic_jax.core.errors import EAICError, whole_number
 from eaic_jax.core.model import Model
 from eaic_jax.core.threads import in_threads
 from eaic_jax.core.tracing import with_rows
-from eaic_jax.fitting.groups import Group
+from eaic_jax.fitting.groups import Group, Plan
 from eaic_jax.likelihood.chunks import Chunker, in_models_precision
 
 DEFAULT_BATCH_SIZE = 128
@@ -44,19 +43,9 @@ class Feed:
 
     @staticmethod
     def _live(batch: Batch) -> Batch:
-        """Without rows of weight 0, or NaN at padded positions: either would reach BatchNorm and the gradient."""
+        """Without rows of weight 0, which would reach BatchNorm."""
         rows = batch.live_rows()
-        batch = batch if len(rows) == batch.rows else batch.take(rows)
-        if batch.weights.all():
-            return batch
-
-        def fill_padding(leaf: Any) -> Any:
-            if leaf.shape[: batch.y.ndim] != batch.y.shape or not jnp.issubdtype(leaf.dtype, jnp.floating):
-                return leaf
-            xp, live = leaf.__array_namespace__(), (batch.weights > 0)[..., *[None] * (leaf.ndim - batch.y.ndim)]
-            return xp.where(live | xp.isfinite(leaf), leaf, xp.zeros((), leaf.dtype))
-
-        return batch._replace(x=jax.tree.map(fill_padding, batch.x))
+        return without_padding(batch if len(rows) == batch.rows else batch.take(rows))
 
     def example(self) -> Batch:
         """Stand-ins for the largest batch."""
@@ -84,7 +73,7 @@ class Feed:
             order = np.arange(placed.rows, dtype=np.int32).reshape(len(batches), -1)
 
             def run(group: Group, data: Batch = placed, order: np.ndarray = order) -> Any:
-                return group.run([order] * len(group.names), order >= 0, data, self.scale)
+                return group.run([(order, order >= 0, self.scale)] * len(group.names), data)
 
             for seen, loss in zip(losses, in_threads(run, groups, self._threads), strict=True):
                 seen.append(loss)
@@ -96,14 +85,24 @@ class MemoryFeed(Feed):
     """Data on the device, reshuffled each epoch by each member's seed, so that an epoch is one compiled call."""
 
     def __init__(
-        self, data: Data, model: Model, place: Callable[[Any], Any], threads: int, looped: bool, batch_size: int
+        self,
+        data: Data,
+        model: Model,
+        place: Callable[[Any], Any],
+        threads: int,
+        looped: bool,
+        batch_size: int,
+        fold_of: np.ndarray | None,
     ) -> None:
+        """`fold_of` has an entry for each row that holds an observation. A member never meets the rows of its fold."""
         super().__init__(data, model, place, threads, looped)
         assert data.in_memory
-        self._batch = self._placed(self._live(data.in_memory))
-        self.steps = math.ceil(self._batch.rows / batch_size)
-        self._size = math.ceil(self._batch.rows / self.steps)
-        self._real = self._dealt(np.arange(self.steps * self._size) < self._batch.rows)
+        live = self._live(data.in_memory)
+        self._batch, self._observations = self._placed(live), (live.weights > 0).reshape(live.rows, -1).sum(axis=1)
+        self._fold_of = np.full(live.rows, -1) if fold_of is None else fold_of
+        most = live.rows - (0 if fold_of is None else np.bincount(fold_of).min())
+        self.steps = math.ceil(most / batch_size)
+        self._size = math.ceil(most / self.steps)
 
     def _dealt(self, rows: np.ndarray) -> np.ndarray:
         """Rows dealt out to the steps in turn. No batch is much smaller than the rest, and each has the same shape."""
@@ -114,15 +113,22 @@ class MemoryFeed(Feed):
 
     def epoch(self, groups: Sequence[Group], number: int, advance: Callable[[float], None]) -> Iterator[Any]:
         @functools.cache
-        def order(seed: int) -> np.ndarray:
-            return self._dealt(np.random.default_rng([seed, number]).permutation(self._batch.rows).astype(np.int32))
+        def share(fold: int | None) -> tuple[np.ndarray, np.ndarray, float]:
+            rows = np.flatnonzero(self._fold_of != fold).astype(np.int32)
+            real = self._dealt(np.arange(self.steps * self._size) < len(rows))
+            return rows, real, self.steps / int(self._observations[rows].sum())
+
+        @functools.cache
+        def plan(draw: tuple[int, int | None]) -> Plan:
+            rows, real, scale = share(draw[1])
+            return self._dealt(rows[np.random.default_rng([draw[0], number]).permutation(len(rows))]), real, scale
 
         def run(group: Group) -> Any:
             if self._threads == 1:
-                list(in_threads(order, set(group.seeds)))
+                list(in_threads(plan, set(group.draws)))
             calls = [slice(None)] if self._looped else [slice(i, i + 1) for i in range(self.steps)]
-            orders = [order(seed) for seed in group.seeds]
-            return np.hstack([group.run([o[i] for o in orders], self._real[i], self._batch, self.scale) for i in calls])
+            plans = [plan(draw) for draw in group.draws]
+            return np.hstack([group.run([(o[i], real[i], s) for o, real, s in plans], self._batch) for i in calls])
 
         for group, losses in zip(groups, in_threads(run, groups, self._threads), strict=True):
             advance(len(group.names))
@@ -130,12 +136,18 @@ class MemoryFeed(Feed):
 
 
 def make_feed(
-    data: Data, model: Model, place: Callable[[Any], Any], on_cpu: bool, threads: int, batch_size: int | None
+    data: Data,
+    model: Model,
+    place: Callable[[Any], Any],
+    on_cpu: bool,
+    threads: int,
+    batch_size: int | None,
+    fold_of: np.ndarray | None,
 ) -> Feed:
     looped = Chunker(model, data, 2, on_cpu).may_loop(next(data.batches()))
     if data.in_memory:
         size = DEFAULT_BATCH_SIZE if batch_size is None else whole_number("batch_size", batch_size)
-        return MemoryFeed(data, model, place, threads, looped, size)
+        return MemoryFeed(data, model, place, threads, looped, size, fold_of)
     if batch_size is not None:
         raise EAICError("A loader's batches are used as they come. Leave batch_size out, and set it in the loader.")
     return Feed(data, model, place, threads, looped)

@@ -12,9 +12,12 @@ from eaic_jax.core.batch import Batch
 from eaic_jax.core.errors import running_users_code
 from eaic_jax.core.tracing import intermediates
 from eaic_jax.fitting import steps
+from eaic_jax.fitting.members import Entry
 from eaic_jax.fitting.steps import Member, Recipe
 from eaic_jax.tensors.named import is_key
 
+Plan = tuple[np.ndarray, np.ndarray, float]
+"""The rows for each of a member's steps, which of them count, and the scale of its loss."""
 _USABLE_SHARE = 0.8
 _MARGIN = 1.5  # A stack in a loop needs more for each member than one step of one member does.
 _ASSUMED_MEMORY = 2**32
@@ -27,18 +30,18 @@ def _stack(*leaves: Any) -> Any:
 class Group:
     """One member, or several stacked under vmap."""
 
-    def __init__(self, recipe: Recipe, members: dict[str, Member], place: Callable[[Any], Any], float64: bool) -> None:
-        self.names = list(members)
-        self.seeds = [int(member.seed) for member in members.values()]
+    def __init__(self, recipe: Recipe, entries: dict[str, Entry], place: Callable[[Any], Any], float64: bool) -> None:
+        self.names, members = list(entries), {name: entry.member() for name, entry in entries.items()}
+        self.draws = [(entry.seed, entry.fold) for entry in entries.values()]
         self.stacked = len(members) > 1
         self._recipe, self._float64 = recipe, float64
         with jax.enable_x64(float64), running_users_code("Starting the optimizer"):
             joined = jax.tree.map(_stack, *members.values()) if self.stacked else members[self.names[0]]
             self._member: Member = steps.start(recipe, self.stacked, place(joined))
 
-    def run(self, orders: Sequence[np.ndarray], real: Any, data: Batch, scale: float) -> np.ndarray:
+    def run(self, plans: Sequence[Plan], data: Batch) -> np.ndarray:
         """Take a step for each row of each member's order. The losses have a row for each member."""
-        order = np.stack(orders) if self.stacked else orders[0]
+        order, real, scale = map(np.stack, zip(*plans, strict=True)) if self.stacked else plans[0]
         with jax.enable_x64(self._float64), running_users_code("A training step"):
             self._member, losses = steps.run(self._recipe, self.stacked, self._member, order, real, data, scale)
             return np.asarray(losses) if self.stacked else np.asarray(losses)[None]

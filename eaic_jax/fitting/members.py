@@ -26,6 +26,8 @@ class Entry(NamedTuple):
     model: Model
     """Untrained, with its penalty."""
     seed: int
+    fold: int | None = None
+    """The one that it must not see."""
 
     def member(self) -> Member:
         # Explicit types, so that one program serves a member alone and in a population.

@@ -100,16 +100,16 @@ def run(
 ) -> tuple[Member, jax.Array]:
     """A step for each row of `order`, which lists rows of the data. Only the `real` ones count in the loss."""
 
-    def advance(member: Member, rows: tuple[jax.Array, jax.Array]) -> tuple[Member, jax.Array]:
+    def advance(scale: Any, member: Member, rows: tuple[jax.Array, jax.Array]) -> tuple[Member, jax.Array]:
         index, counted = rows
         batch = jax.tree.map(lambda a: a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), data)
         counted = jnp.expand_dims(counted, tuple(range(1, batch.weights.ndim)))
         return step(recipe, member, batch._replace(weights=jnp.where(counted, batch.weights, 0)), scale)
 
-    def one(member: Member, order: jax.Array) -> tuple[Member, jax.Array]:
+    def one(member: Member, order: jax.Array, real: jax.Array, scale: Any) -> tuple[Member, jax.Array]:
         if len(order) > 1:
-            return lax.scan(advance, member, (order, real))
-        member, loss = advance(member, (order[0], real[0]))
+            return lax.scan(functools.partial(advance, scale), member, (order, real))
+        member, loss = advance(scale, member, (order[0], real[0]))
         return member, loss[None]
 
-    return _each(stacked, one)(member, order)
+    return _each(stacked, one)(member, order, real, scale)

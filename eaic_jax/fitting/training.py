@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,8 +26,26 @@ from eaic_jax.fitting.population import Population
 from eaic_jax.likelihood.checks import check_inputs
 
 
+class Settings(NamedTuple):
+    optimizer: optax.GradientTransformation
+    epochs: int
+    batch_size: int | None
+    grid: Grid
+    group_size: int | None
+
+    @classmethod
+    def checked(cls, optimizer: Any, epochs: Any, batch_size: Any, r: Any, h: Any, group_size: Any) -> "Settings":
+        optimizer = optax.adam(1e-3) if optimizer is None else optimizer
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise EAICError(f"optimizer must be an Optax optimizer, such as optax.adam(1e-3), but is {optimizer!r}.")
+        group_size = None if group_size is None else whole_number("group_size", group_size)
+        return cls(optimizer, whole_number("epochs", epochs), batch_size, make_grid(r, h).single("train"), group_size)
+
+
 class _Trainer:
-    def __init__(self, entries: dict[str, Entry], data: Data, batch_size: int | None) -> None:
+    def __init__(
+        self, entries: dict[str, Entry], data: Data, batch_size: int | None, fold_of: np.ndarray | None
+    ) -> None:
         self.entries, self.data = entries, data
         first = next(iter(entries.values())).model
         check_fit(first, data)
@@ -36,7 +54,9 @@ class _Trainer:
         self.spread = len(devices) > 1
         self.threaded = self.device.platform == "cpu" and not self.spread
         threads = cores() if self.threaded else 1
-        self.feed: Feed = make_feed(data, first, self.place, self.device.platform == "cpu", threads, batch_size)
+        self.feed: Feed = make_feed(
+            data, first, self.place, self.device.platform == "cpu", threads, batch_size, fold_of
+        )
         self.histories = {name: History(entry.model.family) for name, entry in entries.items()}
 
     def place(self, tree: Any) -> Any:
@@ -56,7 +76,7 @@ class _Trainer:
                 )
                 plans += [(recipe, some) for some in split_evenly(names, most)]
         groups = (
-            Group(recipe, {name: self.entries[name].member() for name in names}, self.place, self.float64)
+            Group(recipe, {name: self.entries[name] for name in names}, self.place, self.float64)
             for recipe, names in plans
         )
         return iter([list(groups)]) if self.threaded else ([group] for group in groups)
@@ -91,6 +111,19 @@ class _Trainer:
             yield name, model.replace(params=params, state=state, diverged=self.histories[name].diverged)
 
 
+def train_entries(
+    entries: dict[str, Entry], data: Data, settings: Settings, fold_of: np.ndarray | None = None
+) -> Population:
+    trainer, models = _Trainer(entries, data, settings.batch_size, fold_of), {}
+    with progress("Training", len(entries) * settings.epochs) as advance:
+        for groups in trainer.waves(settings.optimizer, settings.group_size):
+            trainer.run(groups, settings.epochs, settings.grid, advance)
+            while groups:  # Each group's memory is freed before the next is started.
+                models.update(trainer.models(groups.pop()))
+    seed_of = {name: entry.seed for name, entry in entries.items()}
+    return Population({name: models[name] for name in entries}, seed_of, trainer.histories)
+
+
 def train(
     make_model: Callable[[jax.Array], Model] | Model,
     data: Data,
@@ -119,18 +152,5 @@ def train(
         group_size: The most members to stack under vmap. By default 1 on a CPU, where each core takes a
             member, and on an accelerator as many as fit in its memory.
     """
-    data, epochs = as_data(data), whole_number("epochs", epochs)
-    grid = make_grid(r, h).single("train")
-    group_size = None if group_size is None else whole_number("group_size", group_size)
-    optimizer = optax.adam(1e-3) if optimizer is None else optimizer
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise EAICError(f"optimizer must be an Optax optimizer, such as optax.adam(1e-3), but is {optimizer!r}.")
-    entries = make_entries(make_model, penalties, seeds)
-    trainer, models = _Trainer(entries, data, batch_size), {}
-    with progress("Training", len(entries) * epochs) as advance:
-        for groups in trainer.waves(optimizer, group_size):
-            trainer.run(groups, epochs, grid, advance)
-            while groups:  # Each group's memory is freed before the next is started.
-                models.update(trainer.models(groups.pop()))
-    seed_of = {name: entry.seed for name, entry in entries.items()}
-    return Population({name: models[name] for name in entries}, seed_of, trainer.histories)
+    data, settings = as_data(data), Settings.checked(optimizer, epochs, batch_size, r, h, group_size)
+    return train_entries(make_entries(make_model, penalties, seeds), data, settings)

@@ -14,7 +14,7 @@ from jax import lax
 from eaic_jax.adapters.linear import SparseRows, product
 from eaic_jax.core.batch import Batch
 from eaic_jax.core.family import Family
-from eaic_jax.likelihood import terms
+from eaic_jax.curvature.outputs import at_dispersion, at_the_mean, derivatives, total_loss
 
 
 class Chunk(NamedTuple):
@@ -40,14 +40,6 @@ def _over_blocks(chunk: Chunk, step: Callable[[Any, Callable[[Any], Any], Any], 
     return lax.fori_loop(0, chunk.blocks, body, start) if len(chunk.response.y) > 1 else body(0, start)
 
 
-def _at(family: Family, dispersion: jax.Array) -> Family:
-    return family.with_dispersion(dispersion) if family.coupled else family
-
-
-def _losses(family: Family, output: jax.Array, response: Batch) -> jax.Array:
-    return terms.losses(family, terms.predictor(family, output, response), response)
-
-
 def _add_at(total: jax.Array, cells: jax.Array, values: jax.Array) -> jax.Array:
     return total.at[cells].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
@@ -55,7 +47,7 @@ def _add_at(total: jax.Array, cells: jax.Array, values: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=0)
 def slope(family: Family, dispersion: jax.Array, coefficients: jax.Array, chunk: Chunk) -> Any:
     """The loss, its gradient in the coefficients of 1 and x, and the outputs. They have a column for each class."""
-    family, classes = _at(family, dispersion), coefficients.shape[1]
+    family, classes = at_dispersion(family, dispersion), coefficients.shape[1]
     intercept, slopes = (
         (coefficients[0], coefficients[1:]) if classes > 1 else (coefficients[0, 0], coefficients[1:, 0])
     )
@@ -63,7 +55,7 @@ def slope(family: Family, dispersion: jax.Array, coefficients: jax.Array, chunk:
     def add(total: Any, block_of: Any, number: Any) -> Any:
         x, (loss, first, rest, outputs) = block_of(chunk.x), total
         output = product(x, slopes) + intercept
-        more, pull = jax.value_and_grad(lambda out: _losses(family, out, block_of(chunk.response)).sum())(output)
+        more, pull = jax.value_and_grad(lambda out: total_loss(family, out, block_of(chunk.response)))(output)
         if isinstance(x, SparseRows):
             rest = _add_at(rest, x.columns, jnp.einsum("rm,r...->rm...", x.values, pull))
         else:
@@ -80,32 +72,17 @@ def slope(family: Family, dispersion: jax.Array, coefficients: jax.Array, chunk:
     return loss, jnp.concatenate([first[None], rest]).reshape(coefficients.shape), outputs
 
 
-def _derivatives(family: Family, outputs: jax.Array, response: Batch) -> tuple[jax.Array, jax.Array]:
-    """Each row's gradient and Hessian in its outputs, with the classes first."""
-    gradient, push = jax.linearize(jax.grad(lambda out: _losses(family, out, response).sum()), outputs)
-    if not family.labels:
-        return gradient[None], push(jnp.ones_like(outputs))[None, None]
-    hessian = jax.vmap(lambda axis: push(jnp.broadcast_to(axis, outputs.shape)))(jnp.eye(outputs.shape[-1]))
-    return jnp.moveaxis(gradient, -1, 0), jnp.moveaxis(hessian, -1, 1)
-
-
-def _expected(family: Family, outputs: jax.Array, response: Batch) -> Batch:
-    """The Hessian is linear in y, so at the mean it is Fisher's information."""
-    mean = family.mean(terms.predictor(family, outputs, response))
-    return response._replace(y=mean if response.trials is None else mean * response.trials)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def curvature(family: Family, expected: bool, dispersion: jax.Array, outputs: jax.Array, response: Batch) -> jax.Array:
-    family = _at(family, dispersion)
-    return _derivatives(family, outputs, _expected(family, outputs, response) if expected else response)[1]
+    family = at_dispersion(family, dispersion)
+    return derivatives(family, outputs, at_the_mean(family, outputs, response) if expected else response)[1]
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def pearson(family: Family, outputs: jax.Array, response: Batch) -> jax.Array:
     """The sum of weight x squared residual / variance."""
-    information = _derivatives(family, outputs, _expected(family, outputs, response))[1][0]
-    return jnp.where(information > 0, _derivatives(family, outputs, response)[0] ** 2 / information, 0).sum()
+    information = derivatives(family, outputs, at_the_mean(family, outputs, response))[1][0]
+    return jnp.where(information > 0, derivatives(family, outputs, response)[0] ** 2 / information, 0).sum()
 
 
 def _scaled(x: Any, scaling: Scaling, dtype: Any) -> Any:
@@ -161,8 +138,8 @@ def quadratic(dtype: Any, matrix: jax.Array, columns: Any, scaling: Scaling, chu
 @functools.partial(jax.jit, static_argnums=0)
 def left_out_loss(family: Family, dispersion: jax.Array, outputs: jax.Array, reach: jax.Array, response: Batch) -> Any:
     """The loss of each row after one Newton step that leaves it out. `reach` is `z' Hessian^-1 z`, by class."""
-    family = _at(family, dispersion)
-    gradient, hessian = _derivatives(family, outputs, response)
+    family = at_dispersion(family, dispersion)
+    gradient, hessian = derivatives(family, outputs, response)
     if family.labels:
         system = jnp.eye(len(reach)) - jnp.einsum("ab...,bc...->...ac", reach, hessian)
         step = jnp.linalg.solve(system, jnp.einsum("ab...,b...->...a", reach, gradient)[..., None])[..., 0]
@@ -171,4 +148,4 @@ def left_out_loss(family: Family, dispersion: jax.Array, outputs: jax.Array, rea
         step = jnp.where(
             spare > 1e-8, reach[0, 0] * gradient[0] / spare, jnp.nan
         )  # A row that alone fits a coefficient.
-    return _losses(family, outputs + step, response).sum()
+    return total_loss(family, outputs + step, response)

@@ -16,6 +16,7 @@ from eaic_jax.core.errors import EAICError
 from eaic_jax.core.score import CRITERIA, Score
 from eaic_jax.counting.counts import Counts
 from eaic_jax.fitting.population import Population
+from eaic_jax.fitting.validation_results import CrossValidation
 from eaic_jax.glms.fit_results import GLM, GLMs
 from eaic_jax.glms.path_results import GLMPath
 from eaic_jax.report.checkpoint_plots import plot_report
@@ -133,16 +134,29 @@ def _sweeps(sweeps: Sweeps) -> Figure:
     return figure
 
 
+def _differences(axes: Axes, table: Any, what: str) -> None:
+    places, errors = np.arange(len(table)), np.nan_to_num(table["standard_error"].to_numpy(float))
+    axes.errorbar(table["difference"], places, xerr=errors, fmt="o", capsize=2)
+    axes.set_yticks(places, [as_label(name) for name in table.index], fontsize="small")
+    axes.invert_yaxis()
+    axes.set(xlabel=f"{as_label(what)} above the best, with one standard error")
+
+
+def _validation(validation: CrossValidation) -> Figure:
+    table = validation.to_frame()
+    shown = table.loc[table["flag"].isna()].iloc[:MOST_NAMES]
+    title = f"Cross-validation: the best {len(shown)} of {len(table)}"
+    figure, (axes,) = make_panels(1, title, height=max(4.2, 1.2 + 0.22 * len(shown)), margin=1.5)
+    _differences(axes, shown, "held-out loss")
+    return figure
+
+
 def _comparison(comparison: Comparison) -> Figure:
     by, table = comparison.by, comparison.to_frame().dropna(subset="rank")
     shown, agreement = table.iloc[:MOST_NAMES], comparison.agreement.get(by)
     title = f"Ranked by {by}" + (f": the best {len(shown)} of {len(table)}" if len(shown) < len(table) else "")
     figure, panels = make_panels(1 + bool(agreement), title, height=max(4.2, 1.2 + 0.22 * len(shown)), margin=1.5)
-    places = np.arange(len(shown))
-    panels[0].errorbar(shown["difference"], places, xerr=np.nan_to_num(shown["standard_error"]), fmt="o", capsize=2)
-    panels[0].set_yticks(places, [as_label(name) for name in shown.index], fontsize="small")
-    panels[0].invert_yaxis()
-    panels[0].set(xlabel=f"{as_label(by)} above the best, with one standard error")
+    _differences(panels[0], shown, by)
     if agreement:
         values, losses = table[by].to_numpy(), table["test_loss"].to_numpy()
         panels[1].scatter(values, losses)
@@ -183,6 +197,7 @@ _DRAWERS: dict[type, Callable[[Any], Figure]] = {
     GLM: plot_fit,
     GLMs: lambda fits: _comparison(compare(fits)),
     GLMPath: plot_path,
+    CrossValidation: _validation,
     Score: _score,
     Sweep: _sweep,
     Sweeps: _sweeps,

@@ -11,7 +11,7 @@ import numpy as np
 from eaic_jax.core.display import Result, Table, frame
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.observations import Observations
-from eaic_jax.core.score import CRITERIA, FLAG_NOTES, TIE, ZERO_RESIDUAL, Score
+from eaic_jax.core.score import CRITERIA, FLAG_NOTES, TIE, ZERO_RESIDUAL, Score, standard_error_of_sum
 from eaic_jax.scoring.agreement import Agreement, kendall
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def _standard_error(candidate: Candidate, best: Candidate, by: str) -> float | N
     (rows, terms), (best_rows, best_terms) = candidate.pointwise[by], best.pointwise[by]
     if (rows and best_rows and not rows.pairs_with(best_rows)) or len(terms) != len(best_terms) or len(terms) < 2:
         return None
-    return float(np.sqrt(len(terms) * np.var(terms - best_terms, ddof=1)))
+    return standard_error_of_sum(terms - best_terms)
 
 
 def _agreement(candidates: Sequence[Candidate], by: str) -> Agreement | None:
