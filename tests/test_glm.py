@@ -229,6 +229,16 @@ def test_sweep_and_prune_serve_a_fit(family):
         assert (pruned.k_eff, pruned.log_likelihood) == (row.k_eff, pytest.approx(row.pruned_log_likelihood, rel=1e-12))
 
 
+@pytest.mark.parametrize("name", ["gaussian_rank_deficient", "gaussian_no_intercept", "multinomial_weights"])
+@pytest.mark.parametrize("options", [{}, {"include": "*"}, {"importance": eaic.saliency}])
+def test_every_row_of_a_sweep_is_its_pruned_model(name, options):
+    fit = fit_case(name)
+    sweep = eaic.sweep(fit.model, fit.data, **options)
+    rescored = [eaic.score(eaic.prune(fit.model, row), fit.data).log_likelihood for row in sweep]
+    assert sweep.pruned_log_likelihood == pytest.approx(rescored, rel=1e-12)
+    assert len(set(sweep.k_eff)) > 2
+
+
 def test_a_model_with_only_an_intercept_and_the_other_verbs(tmp_path):
     fit = fit_case("poisson_intercept_only")
     assert set(eaic.sweep(fit.model, fit.data).k_eff) == {1}

@@ -57,6 +57,15 @@ class _LinearForward(Forward):
         intercept = self._with_reference(params["intercept"]) if "intercept" in params else 0
         return product(x, slopes) + (intercept - center @ slopes), state
 
+    def running_outputs(self, params: Any, state: Any, x: Any, order: jax.Array) -> jax.Array:
+        def add(eta: jax.Array, term: Any) -> Any:
+            values, center, slope = term
+            return (eta + (values - center) * slope,) * 2
+
+        columns, empty = state["columns"][order], jnp.full(len(x), params.get("intercept", 0), x.dtype)
+        terms = x.T[columns], state["center"][columns], (params["slopes"] / state["scale"])[order]
+        return jnp.concatenate([empty[None], jax.lax.scan(add, empty, terms)[1]])
+
     def restore(self, params: Any, state: Any) -> Any:
         return params
 

@@ -44,6 +44,10 @@ class Forward(ABC):
     def stated(self, state: Any) -> Stated | None:
         return None
 
+    def running_outputs(self, params: Any, state: Any, x: Any, order: jax.Array) -> jax.Array:
+        """For a linear model: a row of outputs with no slopes, and one more as each is put back in this order."""
+        raise NotImplementedError
+
     def __hash__(self) -> int:
         return hash(type(self))
 
@@ -122,6 +126,7 @@ def as_model(model: Any) -> Model:
     """Refuse anything that isn't a usable Model."""
     if not isinstance(model, Model):
         fix = "Wrap it with eaic.from_nnx, eaic.from_linen or eaic.from_function."
+        fix = "For a path, give its .best." if hasattr(model, "strengths") else fix
         raise EAICError(
             f"Expected a Model, but got a {type(model).__name__}. "
             + ("Give its .model and its .data." if isinstance(getattr(model, "model", None), Model) else fix)

@@ -101,9 +101,7 @@ class Solver:
             sums = design.from_raw_sums(np.vstack([target.sum(axis=0), x.T @ target]))[self.free]
             if np.isfinite((point := self.evaluate(np.linalg.lstsq(design.gram[columns][:, columns], sums)[0])).loss):
                 return point
-        raise EAICError(
-            f"No coefficients were found at which the {family.label} family's means are valid. Try link='log'."
-        )
+        raise EAICError(f"No start was found with valid {family.label} means. Check the link and any offset.")
 
     @classmethod
     def from_a_sample(cls, design: Design, free: np.ndarray) -> "Solver":

@@ -32,6 +32,8 @@ class Variants(NamedTuple):
     edit: kernels.Edit
     shared: Any
     settings: np.ndarray
+    ranks: Any = None
+    """For a linear model of a dense design, if variant i keeps just the slopes whose ranks exceed `settings[i, 0]`."""
 
 
 class Totals(NamedTuple):
@@ -223,6 +225,7 @@ class Evaluator:
                         return
                     stack = min(self._most_stacked // math.prod(placed.chunk.eta_shape) or 1, MOST_VARIANTS_PER_CALL)
                     stack = stack if self.chunks.may_loop(placed.chunk.batch) else 1
+                    stack = stack if variants.ranks is None else len(variants.ranks) + 1
                     calls = max(math.ceil(len(alive) / stack), self._threads * placed.chunk.rows // self.data.rows)
                     yield from ((placed, some, stack) for some in np.array_split(alive, min(calls, len(alive))))
 
@@ -230,16 +233,12 @@ class Evaluator:
             placed, some, stack = job
             model, settings = self.model, variants.settings[np.resize(some, stack)]
             with jax.enable_x64(self._float64):
-                outputs = kernels.edited_outputs(
-                    model.forward,
-                    variants.edit,
-                    model.params,
-                    model.state,
-                    placed.x,
-                    variants.shared,
-                    settings,
-                    np.int32(len(some)),
-                )
+                if variants.ranks is None:
+                    edit = (variants.edit, model.params, model.state, placed.x, variants.shared)
+                    outputs = kernels.edited_outputs(model.forward, *edit, settings, np.int32(len(some)))
+                else:
+                    nested = (model.params, model.state, placed.x, variants.ranks, settings[:, 0])
+                    outputs = kernels.nested_outputs(model.forward, *nested)
             sums = np.asarray(self._sums(outputs, len(some), placed).totals)[: len(some)]
             return some, sums, placed.chunk.without_x(), None if kept is None else np.asarray(outputs)
 

@@ -64,6 +64,13 @@ def edited_outputs(
     return _for_first(count, variant, settings)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def nested_outputs(forward: Forward, params: Any, state: Any, x: Any, ranks: jax.Array, limits: jax.Array) -> jax.Array:
+    """A linear model's outputs with the slopes whose ranks exceed each limit, from running sums."""
+    order = jnp.argsort(-ranks, stable=True)
+    return forward.running_outputs(params, state, x, order)[jnp.searchsorted(-ranks[order], -limits)]
+
+
 class Sums(NamedTuple):
     row_loss: Any
     totals: Any

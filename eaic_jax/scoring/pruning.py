@@ -70,7 +70,7 @@ def _pruned(model: Model, rule: Rule) -> tuple[Model, int]:
     given, structure = jax.tree.flatten(model.params)
     leaves = [np.asarray(leaf) if isinstance(leaf, float) else leaf for leaf in given]
     arrays = rule.importance or [leaves[position] for position in rule.positions]
-    _, measures, limits = make_variants(rule.positions, arrays, not rule.importance, rule.thresholds[:, None])
+    _, measures, limits, _ = make_variants(rule.positions, arrays, not rule.importance, rule.thresholds[:, None])
     kept = 0
     with jax.enable_x64(True):  # For float64 leaves, and for counts past 2^31.
         for position, (leaf, count) in _apply(leaves, measures, limits[0]).items():

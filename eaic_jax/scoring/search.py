@@ -31,7 +31,8 @@ class _Search:
         self.log_likelihoods = np.where(curve.removes_nothing, curve.points.log_likelihood, -np.inf)
         """Of each mask, or minus infinity if it was ruled out or never tried."""
         family = curve.model.family
-        self._bounded = family.bounded and not family.has_remainder
+        # A GLM gets all its masks from one pass, so there is nothing to save by ruling some out.
+        self._bounded = family.bounded and not family.has_remainder and not curve.model.forward.is_linear
         self._screen = self._sample(np.argsort(-curve.fit.row_loss), _SCREEN_SHARE)
 
     def _sample(self, order: np.ndarray, share: int) -> Evaluator | None:
@@ -50,6 +51,8 @@ class _Search:
 
     def in_turns(self, masks: np.ndarray) -> list[np.ndarray]:
         """One mask at a time, unless the model is so cheap that a call costs more than the masks in it."""
+        if self.curve.model.forward.is_linear:
+            return [masks]
         cheap = self.curve.k * self.curve.fit.n < _CHEAP and self.curve.evaluator.data.in_memory
         size = MOST_VARIANTS_PER_CALL if cheap else 1
         return [masks[start : start + size] for start in range(0, len(masks), size)]
