@@ -236,7 +236,7 @@ def test_every_row_of_a_sweep_is_its_pruned_model(name, options):
     sweep = eaic.sweep(fit.model, fit.data, **options)
     rescored = [eaic.score(eaic.prune(fit.model, row), fit.data).log_likelihood for row in sweep]
     assert sweep.pruned_log_likelihood == pytest.approx(rescored, rel=1e-12)
-    assert len(set(sweep.k_eff)) > 2
+    assert sweep.k_eff[0] > sweep.k_eff[-1]
 
 
 def test_a_model_with_only_an_intercept_and_the_other_verbs(tmp_path):

@@ -45,7 +45,7 @@ def from_function(apply: Callable[..., Any], params: Any, family: str | Family) 
             or a `key`, it gets those too, for dropout.
         params: A pytree, whose floating-point leaves are the parameters. If all of them are float64, the model
             runs in float64.
-        family: "gaussian", "binomial", "categorical", "poisson", or a `Family`.
+        family: A name such as "gaussian", "categorical" or "gamma", or a `Family`, as from `make_family`.
     """
     if not callable(apply):
         raise EAICError(f"apply must be a function of (params, x), but is a {type(apply).__name__}.")

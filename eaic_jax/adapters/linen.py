@@ -45,7 +45,7 @@ def from_linen(
     Args:
         module: The unbound module.
         variables: As from `module.init`. The "params" collection holds the parameters.
-        family: "gaussian", "binomial", "categorical", "poisson", or a `Family`.
+        family: A name such as "gaussian", "categorical" or "gamma", or a `Family`, as from `make_family`.
         call: `call(net, x, train)`, as for `from_nnx`. `net` is the module, bound to the variables.
     """
     if not isinstance(module, linen.Module):

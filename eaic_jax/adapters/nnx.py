@@ -57,7 +57,7 @@ def from_nnx(net: nnx.Module, family: str | Family, *, call: Call | None = None)
 
     Args:
         net: Its `nnx.Param`s are the parameters, and tied ones count once.
-        family: "gaussian", "binomial", "categorical", "poisson", or a `Family`.
+        family: A name such as "gaussian", "categorical" or "gamma", or a `Family`, as from `make_family`.
         call: `call(net, x, train)`, which gives the linear predictor or the logits. By default that is `net(x)`,
             with a `train`, `training`, `is_training`, `deterministic` or `use_running_average` flag if it has one.
     """
