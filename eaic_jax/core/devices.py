@@ -1,6 +1,7 @@
 """Where arrays lie."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +15,12 @@ def host_device() -> Any:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
         return jax.local_devices()[0]
+
+
+def on_host(kernel: Callable[..., Any], *arguments: Any) -> Any:
+    """Run with 64-bit types, and wait for the result, so that the arguments' buffers are free again."""
+    with jax.enable_x64(True), jax.default_device(host_device()):
+        return jax.tree.map(np.asarray, kernel(*arguments))
 
 
 def devices_of(tree: Any) -> list[Any]:

@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
-from eaic_jax.core.devices import host_device
+from eaic_jax.core.devices import host_device, on_host
 from eaic_jax.core.shapes import next_power_of_two
 from eaic_jax.counting import host_kernels, plain, tally
 from eaic_jax.counting.limits import Lookup
@@ -19,12 +18,6 @@ from eaic_jax.counting.tally import Block
 _CELLS = 2**16
 
 
-def _run(kernel: Any, *arguments: Any) -> np.ndarray:
-    # Waiting for the result here frees the thread's buffers for the next sheet.
-    with jax.enable_x64(True), jax.default_device(host_device()):
-        return np.asarray(kernel(*arguments))
-
-
 @functools.cache
 def _ones(size: int) -> jax.Array:
     return jax.device_put(np.ones(size, np.int32), host_device())
@@ -33,13 +26,13 @@ def _ones(size: int) -> jax.Array:
 def code_histogram(sheet: Sheet) -> np.ndarray:
     values = sheet.values()
     if sheet.rows[0] == len(values) and values.itemsize == 2 and np.count_nonzero(values[::97, 0] == 0) < 8:
-        return _run(host_kernels.dense_code_histogram, values, _ones(values.size))
-    return _run(host_kernels.code_histogram, values, sheet.blocks)
+        return on_host(host_kernels.dense_code_histogram, values, _ones(values.size))
+    return on_host(host_kernels.code_histogram, values, sheet.blocks)
 
 
 class Packed(OnSheets):
     def _row_sums(self, sheet: Sheet) -> np.ndarray:
-        return _run(host_kernels.row_sums, sheet.values(), sheet.blocks)
+        return on_host(host_kernels.row_sums, sheet.values(), sheet.blocks)
 
     def count(self, thresholds: Thresholds) -> Iterator[Block]:
         pieces = list(zip(self.tensors.tolist(), self.arrays, strict=True))
@@ -54,7 +47,7 @@ class Packed(OnSheets):
     def _compare(self, pieces: list[Piece], thresholds: Thresholds) -> Iterator[Block]:
         def compare(sheet: Sheet) -> tuple[Sheet, np.ndarray]:
             limits = sheet.by_row(thresholds.few_limits(np.array(sheet.owners), sheet.dtype))
-            return sheet, sheet.by_owner(_run(host_kernels.row_counts, sheet.values(), limits), np.int64)
+            return sheet, sheet.by_owner(on_host(host_kernels.row_counts, sheet.values(), limits), np.int64)
 
         for sheet, exceeding in self._over(compare, sheets(pieces, self._dtype, _CELLS)):
             yield tally.from_exceeding(np.array(sheet.owners), exceeding[:, : thresholds.size])
@@ -66,7 +59,7 @@ class Packed(OnSheets):
             sheet, (table, steps, passed) = job
             parts, bins = len(sheet.parts), len(passed)
             arguments = (sheet.values(), sheet.first_cells(bins), sheet.blocks, table, steps, cells)
-            counts = _run(host_kernels.bin_histogram, *arguments)
+            counts = on_host(host_kernels.bin_histogram, *arguments)
             return sheet, Block(np.array(sheet.owners), passed, counts[: parts * bins].reshape(parts, bins).copy())
 
         jobs = (

@@ -9,10 +9,6 @@ from eaic_jax.likelihood import terms
 from eaic_jax.likelihood.families import Categorical, Linked
 
 
-def at_dispersion(family: Family, dispersion: jax.Array) -> Family:
-    return family.with_dispersion(dispersion) if family.coupled else family
-
-
 def total_loss(family: Family, output: jax.Array, response: Batch) -> jax.Array:
     return terms.losses(family, terms.predictor(family, output, response), response).sum()
 

@@ -14,9 +14,10 @@ from eaic_jax.core.errors import EAICError, running_users_code, some_of, whole_n
 from eaic_jax.core.family import Family
 from eaic_jax.core.model import Forward, Model, as_model
 from eaic_jax.core.progress import progress
-from eaic_jax.curvature.outputs import at_dispersion, random_root
+from eaic_jax.curvature.outputs import random_root
 from eaic_jax.likelihood.chunks import Chunker
 from eaic_jax.likelihood.evaluation import Evaluator
+from eaic_jax.likelihood.terms import at_dispersion
 from eaic_jax.tensors.named import leaf_names
 
 

@@ -43,6 +43,11 @@ class Design:
         self.chunks = self._chunked()
         self._standardize()
 
+    @property
+    def cost(self) -> int:
+        """Rows x columns^2, which is about that of a Hessian."""
+        return self.batch.rows * self.width**2
+
     def _chunked(self) -> list[Chunk]:
         rows, stored = self.batch.rows, jax.tree.leaves(self.batch.x)[0].shape[1]
         most = next_power_of_two(_CHUNK_VALUES // max(stored, 32, self.shape[1] ** 2) + 1)

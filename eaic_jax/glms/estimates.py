@@ -1,5 +1,6 @@
 """Fitting a problem's coefficients: by maximum likelihood, or under an elastic net at one strength after another."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,26 +62,23 @@ def _estimate(design: Design, solver: Solver, whole: np.ndarray, free: np.ndarra
     return Estimate(model, np.where(free.any(axis=1, keepdims=True), raw, np.nan), solver.point.loss, solver.dispersion)
 
 
-class StandardErrors:
-    """Made when they are first wanted, since they cost another pass. The device's copy of the data is let go."""
+def _standard_errors(problem: Problem, coefficients: np.ndarray, dispersion: float) -> np.ndarray:
+    """From Fisher's information, with Pearson's estimate of a dispersion, as in R and statsmodels.
 
-    def __init__(self, problem: Problem, coefficients: np.ndarray, dispersion: float) -> None:
-        self._problem, self._coefficients, self._dispersion = problem, coefficients, dispersion
-
-    def __call__(self) -> np.ndarray:
-        """From Fisher's information, with Pearson's estimate of a dispersion, as in R and statsmodels."""
-        design, fitted, free, back, _ = _basis(self._problem)
-        solver = Solver(fitted, free, self._coefficients, self._dispersion)
-        covariance = pseudo_inverse(solver.information(expected=not design.classes), negligible=1e-15)
-        if design.family.dispersion_power:
-            spare = design.batch.rows - free.sum()
-            covariance *= fitted.pearson(solver.point.outputs) / spare if spare else np.nan
-        to_raw, variances = design.raw(np.eye(design.shape[0]) if back is None else back), np.zeros(design.shape)
-        classes = np.nonzero(free)[1]
-        for label in np.unique(classes):
-            rows, block = to_raw[:, free[:, label]], covariance[np.ix_(classes == label, classes == label)]
-            variances[:, label] = ((rows @ block) * rows).sum(axis=1)
-        return np.sqrt(np.abs(variances))
+    They cost another pass, so they are made when first wanted. Until then no copy of the data is kept on the device.
+    """
+    design, fitted, free, back, _ = _basis(problem)
+    solver = Solver(fitted, free, coefficients, dispersion)
+    covariance = pseudo_inverse(solver.information(expected=not design.classes), negligible=1e-15)
+    if design.family.dispersion_power:
+        spare = design.batch.rows - free.sum()
+        covariance *= fitted.pearson(solver.point.outputs) / spare if spare else np.nan
+    to_raw, variances = design.raw(np.eye(design.shape[0]) if back is None else back), np.zeros(design.shape)
+    classes = np.nonzero(free)[1]
+    for label in np.unique(classes):
+        rows, block = to_raw[:, free[:, label]], covariance[np.ix_(classes == label, classes == label)]
+        variances[:, label] = ((rows @ block) * rows).sum(axis=1)
+    return np.sqrt(np.abs(variances))
 
 
 def _basis(problem: Problem) -> tuple[Design, Design, np.ndarray, np.ndarray | None, Rank]:
@@ -97,7 +95,7 @@ def maximum_likelihood(problem: Problem) -> tuple[Estimate, Callable[[], np.ndar
     whole, independent = solver.whole(solver.point.coefficients), _free(design, rank.independent, True)
     estimate = _estimate(design, solver, whole if back is None else back @ whole, independent, Stated(k, k, flag))
     estimate = estimate._replace(blind_spot=rank.blind_spot)
-    return estimate, StandardErrors(problem, solver.point.coefficients, solver.dispersion)
+    return estimate, functools.partial(_standard_errors, problem, solver.point.coefficients, solver.dispersion)
 
 
 class Penalized:

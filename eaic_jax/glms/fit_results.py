@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from eaic_jax.core.data import Data
+from eaic_jax.core.devices import on_host
 from eaic_jax.core.display import Result, ResultMapping, Table
 from eaic_jax.core.errors import EAICError, one_of, some_of
 from eaic_jax.core.family import Family
@@ -19,7 +20,7 @@ from eaic_jax.core.score import Score
 from eaic_jax.glms.estimates import Estimate
 from eaic_jax.glms.matrices import as_operator
 from eaic_jax.glms.problems import Problem
-from eaic_jax.likelihood.profiles import on_host, saturated_loss
+from eaic_jax.likelihood.profiles import saturated_loss
 from eaic_jax.scoring.comparison import compare
 from eaic_jax.scoring.scores import score
 

@@ -14,7 +14,8 @@ from jax import lax
 from eaic_jax.adapters.linear import SparseRows, product
 from eaic_jax.core.batch import Batch
 from eaic_jax.core.family import Family
-from eaic_jax.curvature.outputs import at_dispersion, at_the_mean, derivatives, total_loss
+from eaic_jax.curvature.outputs import at_the_mean, derivatives, total_loss
+from eaic_jax.likelihood.terms import at_dispersion
 
 
 class Chunk(NamedTuple):

@@ -6,20 +6,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from eaic_jax.core.devices import on_host
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.family import FAMILIES, Family
 from eaic_jax.core.score import NOT_CONVERGED, SEPARATION
 from eaic_jax.glms import matrices
 from eaic_jax.glms.design import Design
 from eaic_jax.glms.quadratics import minimizing_step
-from eaic_jax.likelihood.profiles import coupled_losses, on_host
+from eaic_jax.likelihood.profiles import coupled_losses
 
 _MOST_STEPS = 200
 _MOST_HALVINGS = 60
 _MOST_DISPERSIONS = 100
 _RESTARTS = (1.0, 10.0)
 _COSTLY = 10**6
-"""Rows x columns^2. From here a Hessian is reused while it works."""
+"""From this `Design.cost`, a Hessian is reused while it works."""
 _VERY_COSTLY = 10**8
 """From here it is taken in float32 if that is accurate enough, and a fit starts from that of a sample."""
 _SAMPLE_STEP = 16
@@ -56,8 +57,7 @@ class Solver:
         """`free` marks the coefficients that are fitted. The dispersion is that of a coupled family."""
         self.design, self.free, self.dispersion = design, free, dispersion
         batch, family = design.batch, design.family
-        self._costly = batch.rows * design.width**2 >= _COSTLY
-        self._very_costly = batch.rows * design.width**2 >= _VERY_COSTLY
+        self._costly, self._very_costly = design.cost >= _COSTLY, design.cost >= _VERY_COSTLY
         self.dtype: Any = np.float32 if self._very_costly and not design.is_sparse else np.float64
         self._is_quadratic = family == FAMILIES["gaussian"]
         self._is_logarithmic = getattr(family, "link_name", "") in ("log", "logit") and not family.coupled
@@ -107,7 +107,7 @@ class Solver:
     def from_a_sample(cls, design: Design, free: np.ndarray) -> "Solver":
         """For an unpenalized fit. A few steps on some of the rows save about as many on all of them."""
         rows, nothing = design.batch.rows, np.zeros(free.sum())
-        worthwhile = rows * design.width**2 >= _VERY_COSTLY and rows >= 50 * _SAMPLE_STEP * len(nothing)
+        worthwhile = design.cost >= _VERY_COSTLY and rows >= 50 * _SAMPLE_STEP * len(nothing)
         if not worthwhile or design.family == FAMILIES["gaussian"] or not design.batch.y[::_SAMPLE_STEP].any():
             return cls(design, free)
         few = cls(design.thinned(_SAMPLE_STEP), free)

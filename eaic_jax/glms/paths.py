@@ -87,7 +87,7 @@ def glm_path(
     for estimate, log_likelihood in zip(estimates, fit.log_likelihood(losses, dispersions).tolist(), strict=True):
         stated, more = sizes(estimate.model, 0, None), family.dispersions
         k_eff = int(count_tensors(named_tensors(estimate.model), grid).k_eff) + more
-        flag = ZERO_RESIDUAL if family.dispersion_power and estimate.loss <= fit.rounding else stated.flag
+        flag = ZERO_RESIDUAL if fit.is_exact(estimate.loss) else stated.flag
         scores.append(Score(fit.n, stated.k + more, stated.df + more, k_eff, log_likelihood, flag=flag))
     columns = {
         name: np.array([getattr(s, name) for s in scores], float) for name in ("df", "log_likelihood", *CRITERIA)

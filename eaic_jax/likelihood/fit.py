@@ -39,7 +39,10 @@ class Fit:
 
     @property
     def zero_residual(self) -> bool:
-        return bool(self.family.dispersion_power) and self.loss <= self.rounding
+        return self.is_exact(self.loss)
+
+    def is_exact(self, loss: float) -> bool:
+        return bool(self.family.dispersion_power) and loss <= self.rounding
 
     def dispersion(self, loss: Any) -> Any:
         """A coupled family's is that of the model itself, since a loss doesn't tell it."""

@@ -83,7 +83,7 @@ def _by_row(values: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def sums(family: Family, measured: bool, outputs: jax.Array, count: Any, batch: Batch) -> Sums:
-    family = family.with_dispersion(0.0) if family.coupled else family  # Enough to tell which outputs are valid.
+    family = terms.at_dispersion(family, 0.0)  # Enough to tell which outputs are valid.
 
     def one(output: jax.Array) -> Sums:
         eta = terms.predictor(family, output, batch)

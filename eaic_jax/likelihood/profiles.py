@@ -1,7 +1,6 @@
 """What a whole data set contributes to a dispersion that has no closed form. These run on the host, in float64."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from eaic_jax.core.devices import host_device
+from eaic_jax.core.devices import on_host
 from eaic_jax.core.family import Family
 from eaic_jax.core.shapes import next_power_of_two
 from eaic_jax.core.threads import in_threads
@@ -18,11 +17,6 @@ from eaic_jax.likelihood import dispersions
 _CELL = 1 / 32
 _NODES = 8
 _AT_ONCE = 2**12
-
-
-def on_host(kernel: Callable[..., Any], *arguments: Any) -> Any:
-    with jax.enable_x64(True), jax.default_device(host_device()):
-        return jax.device_get(kernel(*arguments))
 
 
 def _padded(*arrays: np.ndarray) -> list[np.ndarray]:

@@ -53,6 +53,11 @@ def predictor(family: Family, output: Any, batch: Batch) -> jax.Array:
     return jnp.where(live[..., None] if family.vector_output else live, eta, 0)
 
 
+def at_dispersion(family: Family, dispersion: Any) -> Family:
+    """Only a coupled family's loss needs it."""
+    return family.with_dispersion(dispersion) if family.coupled else family
+
+
 def given_trials(family: Family, batch: Batch) -> Family:
     return family if batch.trials is None else family.with_trials(batch.trials)
 
