@@ -10,24 +10,12 @@ import optax
 from flax import nnx
 
 import eaic_jax as eaic
+from benchmarks.study.networks import CNN
 from eaic_jax.experiments.demo import abalone
 from eaic_jax.experiments.mnist import load_mnist
 from eaic_jax.experiments.networks import MLP
 
 STEPS = 120
-
-
-class CNN(nnx.Module):
-    def __init__(self, rngs):
-        self.convs = nnx.List([nnx.Conv(a, b, (3, 3), 2, rngs=rngs) for a, b in ((1, 16), (16, 32))])
-        self.norms = nnx.List([nnx.BatchNorm(width, momentum=0.9, rngs=rngs) for width in (16, 32)])
-        self.out = nnx.Linear(7 * 7 * 32, 10, rngs=rngs)
-
-    def __call__(self, x):
-        x = x.reshape(-1, 28, 28, 1)
-        for conv, norm in zip(self.convs, self.norms, strict=True):
-            x = nnx.relu(norm(conv(x)))
-        return self.out(x.reshape(len(x), -1))
 
 
 def safe(model, data, test, measure):
@@ -47,7 +35,7 @@ def main():
         "MNIST, 784-256-128-64-10": (lambda rngs: MLP(deep, rngs), mnist, None, 5),
         "The same, L2 of 0.0001": (lambda rngs: MLP(deep, rngs), mnist, eaic.L2(1e-4), 5),
         "The same, L1 of 0.00001": (lambda rngs: MLP(deep, rngs), mnist, eaic.L1(1e-5), 5),
-        "MNIST, a CNN with BatchNorm": (CNN, mnist, None, 2),
+        "MNIST, a CNN with BatchNorm": (lambda rngs: CNN(784, 16, 10, rngs), mnist, None, 2),
         "Abalone, 9-32-32-1": (lambda rngs: MLP(small, rngs), abalone(), None, 200),
     }
     print(

@@ -13,6 +13,10 @@ from .core.model import Model as Model
 from .core.score import Score as Score
 from .counting.counts import Counts as Counts
 from .counting.counts import count as count
+from .curvature.freedom import degrees_of_freedom as degrees_of_freedom
+from .curvature.left_out import loo as loo
+from .curvature.results import DegreesOfFreedom as DegreesOfFreedom
+from .curvature.results import LeaveOneOut as LeaveOneOut
 from .curvature.saliencies import saliency as saliency
 from .fitting.penalties import L1 as L1
 from .fitting.penalties import L2 as L2

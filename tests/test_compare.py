@@ -31,7 +31,7 @@ def pointwise(name, x=X, y=Y):
 
 
 def test_ranks_differences_and_paired_standard_errors():
-    table = eaic.compare(MODELS, DATA)
+    table = eaic.compare(MODELS, DATA, by="eaic")
     frame = table.to_frame()
     eaic_values = {
         name: 2 * (np.count_nonzero(m.params["w"]) + 2) - 2 * pointwise(name).sum() for name, m in MODELS.items()

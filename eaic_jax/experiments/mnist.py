@@ -81,7 +81,7 @@ def reproduce_mnist(path: Path, seeds: int, epochs: int) -> Reproduction:
             epochs=epochs,
             batch_size=128,
         )
-    table = compare(models, data, test=test).to_frame()
+    table = compare(models, data, by="eaic", test=test).to_frame()
     table["test_accuracy"] *= 100
     ours = {}
     for name in PUBLISHED:

@@ -15,8 +15,9 @@ from eaic_jax.core.progress import progress
 from eaic_jax.fitting.folds import make_folds
 from eaic_jax.fitting.members import MOST_MEMBERS, make_entries
 from eaic_jax.fitting.training import Settings, train_entries
-from eaic_jax.fitting.validation_results import CrossValidation, HeldOut
+from eaic_jax.fitting.validation_results import CrossValidation
 from eaic_jax.likelihood.evaluation import Evaluator
+from eaic_jax.likelihood.held_out import HeldOut
 
 
 def _held_out(model: Model, rest: Data | None, fold: Data) -> tuple[np.ndarray, float, float]:

@@ -15,6 +15,7 @@ from eaic_jax.glms.design import Design
 from eaic_jax.glms.newton import Solver
 from eaic_jax.glms.problems import Problem
 from eaic_jax.glms.rank import Rank, find_rank, well_conditioned
+from eaic_jax.glms.raw_penalty import OnRawSlopes
 
 _CANONICAL = {"gaussian": "identity", "binomial": "logit", "poisson": "log", "gamma": "inverse"}
 
@@ -144,7 +145,8 @@ class Penalized:
         df = hat_trace(information[np.ix_(active, active)], self._ridge[active])
         whole = solver.whole(solver.point.coefficients)
         estimate = _estimate(self._design, solver, whole, self._free, Stated(self._k, float(df), flag))
-        penalty = ElasticNet(strength, self._l1_ratio, include="slopes") if self._standardize else None
+        penalty = ElasticNet(strength, self._l1_ratio, include="slopes")
+        penalty = penalty if self._standardize else OnRawSlopes(penalty, estimate.model.state["scale"])
         return estimate._replace(model=estimate.model.replace(penalty=penalty))
 
     def left_out_loss(self) -> float:

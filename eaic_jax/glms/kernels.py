@@ -14,7 +14,7 @@ from jax import lax
 from eaic_jax.adapters.linear import SparseRows, product
 from eaic_jax.core.batch import Batch
 from eaic_jax.core.family import Family
-from eaic_jax.curvature.outputs import at_the_mean, derivatives, total_loss
+from eaic_jax.curvature.outputs import at_the_mean, derivatives, left_out_step, total_loss
 from eaic_jax.likelihood.terms import at_dispersion
 
 
@@ -141,12 +141,6 @@ def left_out_loss(family: Family, dispersion: jax.Array, outputs: jax.Array, rea
     """The loss of each row after one Newton step that leaves it out. `reach` is `z' Hessian^-1 z`, by class."""
     family = at_dispersion(family, dispersion)
     gradient, hessian = derivatives(family, outputs, response)
-    if family.labels:
-        system = jnp.eye(len(reach)) - jnp.einsum("ab...,bc...->...ac", reach, hessian)
-        step = jnp.linalg.solve(system, jnp.einsum("ab...,b...->...a", reach, gradient)[..., None])[..., 0]
-    else:
-        spare = 1 - reach[0, 0] * hessian[0, 0]
-        step = jnp.where(
-            spare > 1e-8, reach[0, 0] * gradient[0] / spare, jnp.nan
-        )  # A row that alone fits a coefficient.
+    reach, hessian = (jnp.moveaxis(each, (0, 1), (-2, -1)) for each in (reach, hessian))
+    step = left_out_step(reach, jnp.moveaxis(gradient, 0, -1), hessian).reshape(outputs.shape)
     return total_loss(family, outputs + step, response)

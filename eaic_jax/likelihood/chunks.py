@@ -127,10 +127,14 @@ class Chunker:
             self._may_loop = not _convolves(self._jaxpr(batch))
         return self._may_loop
 
+    def largest_per_row(self, batch: Batch) -> int:
+        """The size of a row's largest activation."""
+        return _largest_per_row(self._jaxpr(batch))
+
     def _most_rows(self, batch: Batch) -> int:
         key = layout(batch)
         if key not in self._most:
-            fitting = self._budget // _largest_per_row(self._jaxpr(batch))
+            fitting = self._budget // self.largest_per_row(batch)
             self._most[key] = min(next_power_of_two(fitting + 1) // 2 or 1, _MOST_ROWS)
         return self._most[key]
 

@@ -57,9 +57,9 @@ class Evaluator:
     def __init__(self, model: Model, data: Data, batch_size: int | None = None, measured: bool = False) -> None:
         devices = devices_of((model.params, model.state))
         self._device = devices[0] if len(devices) == 1 else None
-        self._on_cpu = on_cpu = devices[0].platform == "cpu"
+        self.on_cpu = on_cpu = devices[0].platform == "cpu"
         # Programs that span devices can deadlock if two threads launch them in different orders.
-        self._threads = 1 if self._device is None else cores() if on_cpu else 2
+        self.threads = 1 if self._device is None else cores() if on_cpu else 2
         self._float64_device = host_device() if devices[0].platform == "tpu" else None
         self._float64 = model.is_float64
         self._most_stacked = 2**21 if on_cpu else 2**24
@@ -106,7 +106,7 @@ class Evaluator:
         def eta_of(output: jax.Array, rows: np.ndarray) -> np.ndarray:
             # From an accelerator, fetch only those rows.
             with jax.enable_x64(True):
-                whole = np.asarray(output) if self._on_cpu else output
+                whole = np.asarray(output) if self.on_cpu else output
                 values = np.asarray(take_rows(whole.reshape(chunk.eta_shape), rows))
             return values.astype(np.promote_types(values.dtype, np.float32), copy=False)
 
@@ -161,7 +161,7 @@ class Evaluator:
 
         totals, parts, spreads, chunks, outputs, epsilon = np.zeros(2), [], [], [], [], 0.0
         with progress("Scoring", self.data.rows) as advance:
-            for chunk, output, more, by_row, spread in in_threads(evaluate, enumerate(self._placed()), self._threads):
+            for chunk, output, more, by_row, spread in in_threads(evaluate, enumerate(self._placed()), self.threads):
                 totals += more
                 parts.append(by_row)
                 spreads.append(spread)
@@ -226,7 +226,7 @@ class Evaluator:
                     stack = min(self._most_stacked // math.prod(placed.chunk.eta_shape) or 1, MOST_VARIANTS_PER_CALL)
                     stack = stack if self.chunks.may_loop(placed.chunk.batch) else 1
                     stack = stack if variants.ranks is None else len(variants.ranks) + 1
-                    calls = max(math.ceil(len(alive) / stack), self._threads * placed.chunk.rows // self.data.rows)
+                    calls = max(math.ceil(len(alive) / stack), self.threads * placed.chunk.rows // self.data.rows)
                     yield from ((placed, some, stack) for some in np.array_split(alive, min(calls, len(alive))))
 
         def evaluate(job: tuple[_Placed, np.ndarray, int]) -> tuple[np.ndarray, Any, Chunk, Any]:
@@ -243,9 +243,9 @@ class Evaluator:
             return some, sums, placed.chunk.without_x(), None if kept is None else np.asarray(outputs)
 
         # Whatever is under way when a variant is dropped was for nothing.
-        ahead = self._threads if np.isfinite(ceilings).any() else 0
+        ahead = self.threads if np.isfinite(ceilings).any() else 0
         with progress("Sweeping", self.data.rows * len(totals)) as advance:
-            for some, more, chunk, outputs in in_threads(evaluate, jobs() if len(totals) else (), self._threads, ahead):
+            for some, more, chunk, outputs in in_threads(evaluate, jobs() if len(totals) else (), self.threads, ahead):
                 totals[some] += more
                 for place, variant in enumerate(some) if kept else ():
                     kept[variant].append((chunk, outputs[place]))  # pyright: ignore[reportOptionalSubscript]

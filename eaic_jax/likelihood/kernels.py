@@ -37,7 +37,7 @@ def _for_first(count: jax.Array, function: Callable[[jax.Array], Any], inputs: j
     return lax.fori_loop(jnp.int32(0), count, fill, empty)
 
 
-def _evaluate(forward: Forward, params: Any, state: Any, x: Any, seed: Any) -> Any:
+def evaluate(forward: Forward, params: Any, state: Any, x: Any, seed: Any = 0) -> Any:
     # Accelerators would otherwise multiply float32 with 10 bits of precision or fewer.
     with jax.default_matmul_precision("highest"):
         return forward(params, state, x, jax.random.key(seed), False)[0]
@@ -46,7 +46,7 @@ def _evaluate(forward: Forward, params: Any, state: Any, x: Any, seed: Any) -> A
 @functools.partial(jax.jit, static_argnums=0, compiler_options=_LIBRARY_PRODUCTS)
 def output(forward: Forward, params: Any, state: Any, x: Any, seed: Any) -> Any:
     """The model's output in evaluation mode, as a stack of one."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], _evaluate(forward, params, state, x, seed))
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], evaluate(forward, params, state, x, seed))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=_LIBRARY_PRODUCTS)
@@ -57,7 +57,7 @@ def edited_outputs(
 
     def variant(setting: jax.Array) -> jax.Array:
         # The barrier keeps the edit out of the model's own fusions, so that it rounds as `output` does.
-        return _evaluate(forward, lax.optimization_barrier(edit(params, shared, setting)), state, x, 0)
+        return evaluate(forward, lax.optimization_barrier(edit(params, shared, setting)), state, x)
 
     if forward.is_linear:  # One product with all the variants reads the design once.
         return jax.vmap(variant)(settings)

@@ -15,6 +15,7 @@ from eaic_jax.core.display import Result
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.score import CRITERIA, Score
 from eaic_jax.counting.counts import Counts
+from eaic_jax.curvature.results import DegreesOfFreedom, LeaveOneOut
 from eaic_jax.fitting.population import Population
 from eaic_jax.fitting.validation_results import CrossValidation
 from eaic_jax.glms.fit_results import GLM, GLMs
@@ -153,6 +154,7 @@ def _validation(validation: CrossValidation) -> Figure:
 
 def _comparison(comparison: Comparison) -> Figure:
     by, table = comparison.by, comparison.to_frame().dropna(subset="rank")
+    table = table.loc[np.isfinite(table["difference"])]
     shown, agreement = table.iloc[:MOST_NAMES], comparison.agreement.get(by)
     title = f"Ranked by {by}" + (f": the best {len(shown)} of {len(table)}" if len(shown) < len(table) else "")
     figure, panels = make_panels(1 + bool(agreement), title, height=max(4.2, 1.2 + 0.22 * len(shown)), margin=1.5)
@@ -166,6 +168,23 @@ def _comparison(comparison: Comparison) -> Figure:
         panels[1].set_title(interval, fontsize="medium")
         panels[1].xaxis.set_major_locator(MaxNLocator(5))
         panels[1].legend()
+    return figure
+
+
+def _left_out(result: LeaveOneOut) -> Figure:
+    figure, (axes,) = make_panels(1, f"Leave-one-out, with a leverage of {result.leverage:.2f}")
+    finite = np.isfinite(result.pointwise)
+    axes.scatter(-result.training_pointwise[finite], -result.pointwise[finite], s=8, alpha=0.5, rasterized=True)
+    axes.axline((0, 0), slope=1, color="grey", linestyle="--", label="a row with no say in its own prediction")
+    axes.set(xlabel="each row's loss in training", ylabel="its loss when left out")
+    axes.legend()
+    return figure
+
+
+def _freedom(result: DegreesOfFreedom) -> Figure:
+    figure, (axes,) = make_panels(1, "Parameters, and how many of them the data has fixed")
+    bars = axes.bar(["k", "degrees of freedom"], [result.k, result.value], yerr=[0, result.standard_error])
+    axes.bar_label(bars, [f"{result.k:,}", f"{result.value:,.1f}"])
     return figure
 
 
@@ -198,6 +217,8 @@ _DRAWERS: dict[type, Callable[[Any], Figure]] = {
     GLMs: lambda fits: _comparison(compare(fits)),
     GLMPath: plot_path,
     CrossValidation: _validation,
+    LeaveOneOut: _left_out,
+    DegreesOfFreedom: _freedom,
     Score: _score,
     Sweep: _sweep,
     Sweeps: _sweeps,

@@ -11,7 +11,9 @@ from eaic_jax.core.errors import EAICError, concerning, one_of
 from eaic_jax.core.fitted import Fitted
 from eaic_jax.core.model import Model, as_model
 from eaic_jax.core.progress import progress
-from eaic_jax.core.score import CRITERIA, Score
+from eaic_jax.core.score import CRITERIA, ZERO_RESIDUAL, Score
+from eaic_jax.curvature.left_out import loo
+from eaic_jax.curvature.results import HIGH_LEVERAGE_NOTE
 from eaic_jax.likelihood.evaluation import Evaluator
 from eaic_jax.scoring.fairness import on_columns_scale, refuse_unlike, to_correct
 from eaic_jax.scoring.ranking import DIVERGED, Candidate, Comparison, rank
@@ -20,7 +22,7 @@ from eaic_jax.tensors.selection import Patterns
 
 Criterion = Callable[[Model, Data], Any]
 _COLUMNS = ("name", "rank", "n", "k", "df", "k_eff", "h", "log_likelihood", "difference", "standard_error", "flag")
-_COLUMNS += ("fit_gained", "penalty_paid", "weight")
+_COLUMNS += ("fit_gained", "penalty_paid", "weight", "loo", "leverage")
 
 
 def _with_score(candidate: Candidate, scored: Score) -> Candidate:
@@ -56,6 +58,27 @@ def _add_held_out(candidate: Candidate, model: Model, test: Data, batch_size: in
     candidate.pointwise["test_loss"] = (test.observations, -fit.pointwise(dispersion or 0.0) / fit.n)
 
 
+def _add_left_out(candidates: Mapping[str, Candidate], trained: Mapping[str, tuple[Model, Data]]) -> list[str]:
+    """Adds "loo" and "leverage" to every candidate or, if that fails, to none. Returns the notes."""
+    found, scores = {}, {name: each.score for name, each in candidates.items() if each.score}
+    with progress("Leaving rows out", len(trained)) as advance:
+        for name, (model, data) in trained.items():
+            if candidates[name].flag != ZERO_RESIDUAL:
+                with concerning(f"Model {name!r}"):
+                    found[name] = loo(model, data)
+            advance(1)
+    if found and not any(np.isfinite(result.log_likelihood) for result in found.values()):
+        raise EAICError("every model has a row with no valid prediction once it is left out. Choose another by=.")
+    for name, result in found.items():
+        candidate, scored = candidates[name], scores[name]
+        # As a change from the score's own terms, which may hold a correction for a transformed response.
+        terms = -2 * (result.pointwise - result.training_pointwise + scored.pointwise)
+        candidate.values.update(loo=float(terms.sum()), leverage=result.leverage)
+        candidate.pointwise["loo"] = (scored.observations, terms)
+    doubtful = sum(not result.reliable for result in found.values())
+    return [f"{HIGH_LEVERAGE_NOTE} Here that is {doubtful:,} of {len(found):,}."] * bool(doubtful)
+
+
 def compare(
     models: Mapping[str, Any],
     data: Data | None = None,
@@ -75,8 +98,8 @@ def compare(
     Args:
         models: A mapping from names to Models, GLM fits, statsmodels results or Scores.
         data: The training data. Only Models need it.
-        by: "aic", "aicc", "bic", "eaic", "test_loss", or the name of one of `criteria`. The default is "eaic" if
-            there is a network among the models, and otherwise "aic".
+        by: "aic", "aicc", "bic", "eaic", "loo", "test_loss", or the name of one of `criteria`. The default is "loo"
+            if there is a network among the models, and otherwise "aic".
         test: Held-out Data, or a table for GLM fits. Adds its loss, and each criterion's rank correlation with that.
         criteria: More columns. `f(model, data)` gives a number, where lower is better, or a term for each row,
             which also yields a standard error.
@@ -91,12 +114,14 @@ def compare(
             raise EAICError(
                 f"criteria[{name!r}] must be a function of (model, data), under a name no other column has."
             )
-    one_of("by", by or "aic", [*CRITERIA, *criteria, *["test_loss"] * (test is not None)])
-    if any(isinstance(entry, Score) for entry in models.values()) and (criteria or test is not None):
-        raise EAICError("test= and criteria= run the models, so they need Models, not Scores.")
+    one_of("by", by or "aic", [*CRITERIA, "loo", *criteria, *["test_loss"] * (test is not None)])
+    any_scores = any(isinstance(entry, Score) for entry in models.values())
+    if any_scores and (criteria or test is not None or by == "loo"):
+        raise EAICError("test=, criteria= and by='loo' run the models, so they need Models, not Scores.")
     options = {"h": h, "sigma": sigma, "include": include, "exclude": exclude, "batch_size": batch_size}
     usual = r is None and sigma == "global" and all(option is None for option in (h, include, exclude))
     tests: dict[str, Data] = {}
+    trained: dict[str, tuple[Model, Data]] = {}
 
     def candidate(name: str, entry: Any) -> Candidate:
         found = Candidate(name, None, None, {}, {})
@@ -110,6 +135,7 @@ def compare(
             model, training = entry.model, entry.data
         else:
             model, training = from_statsmodels(entry) if is_statsmodels(entry) else (as_model(entry), as_data(data))
+        trained[name] = model, training
         known = isinstance(entry, Fitted) and usual
         found = _with_score(found, entry.score if known else score(model, training, r, **options))
         for label, criterion in criteria.items():
@@ -141,5 +167,16 @@ def compare(
         )
     if len(scores) > 1 and any(each.observations is None for each in scores.values()):
         notes.append("Given values can't be checked: they must be for the same observations, with every constant.")
-    by = by or ("eaic" if any(each.is_network for each in scores.values()) else "aic")
-    return rank(list(candidates.values()), by, [*CRITERIA, *criteria], notes)
+    default = by is None and any(each.is_network for each in scores.values())
+    if by == "loo" or default:
+        try:
+            if any_scores:
+                raise EAICError("it needs Models, not Scores.")
+            notes += _add_left_out(candidates, trained)
+            by = "loo"
+        except EAICError as error:
+            if not default:
+                raise
+            by = "eaic"
+            notes.append(f"Ranked by EAIC, which chooses networks poorly, since leave-one-out can't be used: {error}")
+    return rank(list(candidates.values()), by or "aic", [*CRITERIA, *["loo"] * (by == "loo"), *criteria], notes)

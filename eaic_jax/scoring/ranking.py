@@ -55,7 +55,7 @@ def _standard_error(candidate: Candidate, best: Candidate, by: str) -> float | N
     (rows, terms), (best_rows, best_terms) = candidate.pointwise[by], best.pointwise[by]
     if (rows and best_rows and not rows.pairs_with(best_rows)) or len(terms) != len(best_terms) or len(terms) < 2:
         return None
-    return standard_error_of_sum(terms - best_terms)
+    return standard_error_of_sum(terms - best_terms) if np.isfinite([terms, best_terms]).all() else None
 
 
 def _agreement(candidates: Sequence[Candidate], by: str) -> Agreement | None:
@@ -100,9 +100,9 @@ class Comparison(Result):
         if any(score.is_network for score in self._scores.values()):
             hidden = {"n", "df", "aicc", "bic", "fit_gained", "penalty_paid"}
         else:  # For GLMs, the split of each difference says more.
-            hidden = {"n", "k_eff", "h", "aic", "aicc", "bic", "eaic", "standard_error"}
+            hidden = {"n", "k_eff", "h", "aic", "aicc", "bic", "standard_error"}
             hidden |= {"df"} if self._columns["df"] == self._columns["k"] else set()
-        hidden -= {self.by, *["k_eff", "h"] * (self.by == "eaic")}
+        hidden -= {self.by, *["k_eff", "h"] * (self.by == "eaic"), *["standard_error"] * (self.by == "loo")}
         shown = {name: values for name, values in self._columns.items() if name not in hidden}
         tables = [Table(f"Ranked by {self.by}, lower is better. Best of these: {self.best}", shown, self.notes)]
         if self.agreement:
@@ -123,7 +123,8 @@ def _notes(by: str, ranked: list[tuple[int, Candidate]], columns: dict[str, list
             notes.append(f"{pair} are under {LITTLE_SEPARATION} apart, which is little separation.")
         elif error is not None and gap < 2 * error:
             notes.append(f"{pair} are under two standard errors apart.")
-    if all(by in c.pointwise for _, c in ranked) and None in columns["standard_error"][1 : len(ranked)]:
+    finite = sum(math.isfinite(c.values[by]) for _, c in ranked)
+    if all(by in c.pointwise for _, c in ranked) and None in columns["standard_error"][1:finite]:
         notes.append("Models scored on the same rows in another order can't be paired, so have no standard error.")
     if by in CRITERIA and any(
         c.score and c.score.is_network and (c.score.k_eff or 0) > (c.score.n or 0) for _, c in ranked

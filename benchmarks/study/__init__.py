@@ -1,0 +1,1 @@
+"""Which criterion picks the network that generalizes."""
