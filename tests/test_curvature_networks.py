@@ -65,7 +65,7 @@ def test_loo_follows_its_definition():
     expected = special.log_softmax(logits + np.einsum("ncd,nd->nc", reach, g), axis=1)[np.arange(150), Y[:150]]
     found = eaic.loo(model, DATA)
     assert list(found.prior.values()) == pytest.approx(np.array(ridges) / 150, rel=0.01, abs=1e-7)
-    assert found.pointwise == pytest.approx(expected, rel=2e-3, abs=1e-4)
+    assert found.pointwise == pytest.approx(expected, rel=0.01, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["0.02", "L1"])

@@ -59,9 +59,7 @@ def plot(models, path):
             places = rows[name].rank()
             axes.scatter(places, rows["loss"], s=14, c=colours)
             axes.scatter(1, rows["loss"][places.idxmin()], s=110, facecolors="none", edgecolors="black")
-            axes.set(xlabel=f"rank by {name if name != LOO else name.lower()}", yscale="log")
-            for set_formatter in (axes.yaxis.set_major_formatter, axes.yaxis.set_minor_formatter):
-                set_formatter("{x:g}")
+            axes.set(xlabel=f"rank by {name if name != LOO else name.lower()}")
             axes.spines[["top", "right"]].set_visible(False)
         top.set_title(task)
     figure.supylabel("held-out loss")
