@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MNIST ?= mnist.npz
+DEVICE_TESTS := $(patsubst %,tests/test_%.py,devices count likelihood sweep train jacobians curvature_networks resuming)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench accelerator
 
 demo: .venv/has-package
 	$(BIN)/eaic demo
@@ -17,6 +19,11 @@ lint: .venv/has-dev
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+accelerator: .venv/has-dev .venv/has-bench
+	$(BIN)/python -c "import jax, sys; sys.exit(jax.default_backend() == 'cpu' and 'JAX finds no accelerator. Run: $(BIN)/pip install -e .[cuda]')"
+	$(BIN)/pytest -q -n 4 $(DEVICE_TESTS)
+	$(BIN)/python -m benchmarks count train sweep --mnist $(MNIST)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -8,7 +8,7 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 
-from benchmarks.harness import Job
+from benchmarks.harness import ONE_READ, Job
 
 GRID = np.geomspace(1e-3, 3, 256)
 DENSE_GRID = np.geomspace(1e-3, 3, 100_000)
@@ -55,6 +55,15 @@ def ours(make, r):
 
     tree = jax.block_until_ready({f"tensor{i}": jax.device_put(array) for i, array in enumerate(make())})
     return lambda: count(tree, r).k_eff
+
+
+def one_read(make, _):
+    """The memory's bandwidth, as far as a sum can show it."""
+    import jax
+
+    arrays = jax.block_until_ready(jax.device_put(make()))
+    sums = jax.jit(lambda arrays: [array.sum() for array in arrays])
+    return lambda: jax.block_until_ready(sums(arrays)) and sum(array.nbytes for array in arrays)
 
 
 def _rounded_down(h):
@@ -171,21 +180,22 @@ def _nearly(a, b):
 
 
 def jobs(on_gpu):
-    def job(name, make, r, agree=np.array_equal, **peers):
+    def job(name, make, r, agree=np.array_equal, targets=(), **peers):
         peers = {peer.replace("_", " "): partial(function, make, r) for peer, function in peers.items()}
-        return Job(f"`count`, {name}", partial(ours, make, r), peers, agree)
+        return Job(f"`count`, {name}", partial(ours, make, r), peers, agree, dict(targets))
 
     power, width = (30, 2048) if on_gpu else (26, 768)
     single, half = (partial(transformer, 2**power, width, dtype) for dtype in (np.float32, ml_dtypes.bfloat16))
     recipe = partial(paper_recipe, device="cuda" if on_gpu else "cpu")
     sorts = {"NumPy_sort": numpy_sort, "NumPy_on_threads": numpy_threads}
+    targets = {"PyTorch histogram": 2, ONE_READ: 1 / 3} if on_gpu else {}
     by_tensor = {} if on_gpu else {"NumPy_by_tensor": numpy_by_tensor}
     if on_gpu:
         sorts = halves = small = {"PyTorch_histogram": partial(torch_histogram, device="cuda")}
     else:
         halves, small = {"NumPy_bincount_on_threads": numpy_bincount}, {"NumPy_sort": numpy_sort}
     return [
-        job(f"2^{power} float32, 256 thresholds", single, GRID, **sorts),
+        job(f"2^{power} float32, 256 thresholds", single, GRID, targets=targets, **sorts, One_read=one_read),
         job(f"2^{power} bfloat16, 256 thresholds", half, GRID, **halves),
         job(f"2^{power} float32, r = 0.1", single, 0.1, _nearly, PyTorch_recipe=recipe),
         job(f"2^{power} float32, 100,000 thresholds", single, DENSE_GRID, **small),

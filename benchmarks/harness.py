@@ -9,6 +9,9 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+ONE_READ = "One read"
+"""A floor rather than a peer. Its result is the bytes that it read."""
+
 
 @dataclasses.dataclass
 class Job:
@@ -18,6 +21,8 @@ class Job:
     ours: Callable
     peers: dict[str, Callable]
     agree: Callable
+    targets: dict[str, float] = dataclasses.field(default_factory=dict)
+    """The least that a peer's time over ours should be."""
 
 
 @dataclasses.dataclass
@@ -44,7 +49,7 @@ def _device_memory():
     return stats.get("bytes_in_use", 0), stats.get("peak_bytes_in_use", 0)
 
 
-def _measure(prepare, seconds):
+def measure(prepare, seconds):
     function, compilations = prepare(), []
     if jax := sys.modules.get("jax"):
         jax.monitoring.register_event_duration_secs_listener(
@@ -64,7 +69,7 @@ def _measure(prepare, seconds):
         times[0],
         statistics.median(times[1:]),
         compilations,
-        max(_status("VmHWM") - host, 0),
+        max(_status("VmHWM") - host, getattr(function, "peak", 0), 0),
         _device_memory()[1] - device,
     )
 
@@ -81,14 +86,19 @@ def run(jobs, seconds, on_gpu):
         + "|---" * 7
         + "|"
     )
-    timings, agreed = {}, True
+    timings, agreed, notes = {}, True, []
     for job in jobs:
         for name, prepare in {"eaic_jax": job.ours, **job.peers}.items():
             if prepare not in timings:
-                timings[prepare] = in_own_process(_measure, prepare, seconds)
+                timings[prepare] = in_own_process(measure, prepare, seconds)
             timing, ours = timings[prepare], timings[job.ours]
-            same = timing is ours or job.agree(ours.result, timing.result)
+            same = timing is ours or name == ONE_READ or job.agree(ours.result, timing.result)
             agreed &= bool(same)
+            if name == ONE_READ:
+                notes.append(f"{job.name}: one read runs at {timing.result / timing.warm / 1e9:,.0f} GB/s.")
+            if target := job.targets.get(name):
+                verdict = "met" if timing.warm / ours.warm >= target else "missed"
+                notes.append(f"{job.name}: the target of {target:.2g}x beside {name} is {verdict}.")
             cells = [
                 job.name if timing is ours else "",
                 name + ("" if same else " (RESULTS DIFFER)"),
@@ -99,6 +109,7 @@ def run(jobs, seconds, on_gpu):
                 f"{(timing.device_bytes if on_gpu else timing.host_bytes) / 2**20:,.0f} MB",
             ]
             print(f"| {' | '.join(cells)} |", flush=True)
+    print("", *notes, sep="\n")
     return agreed
 
 

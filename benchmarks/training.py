@@ -98,12 +98,12 @@ def torch_processes(path, widths, nets):
 
 
 def jobs(on_gpu, path):
-    def job(widths, nets):
+    def job(widths, nets, targets=()):
         peers = {"PyTorch loop": partial(torch_loop, path, widths, nets, "cuda" if on_gpu else "cpu")}
         if not on_gpu:
             peers["PyTorch, a process per core"] = partial(torch_processes, path, widths, nets)
         # The two libraries draw different random numbers, so only the mean loss can agree.
         name = f"`train`, {nets} nets {'-'.join(map(str, widths))}"
-        return Job(name, partial(ours, path, widths, nets), peers, partial(np.isclose, rtol=0.05))
+        return Job(name, partial(ours, path, widths, nets), peers, partial(np.isclose, rtol=0.05), dict(targets))
 
-    return [job(LARGE, 8), job(SMALL, 64 if on_gpu else 8)]
+    return [job(LARGE, 8), job(SMALL, 64, {"PyTorch loop": 10}) if on_gpu else job(SMALL, 8)]

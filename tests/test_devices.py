@@ -1,4 +1,4 @@
-"""The accelerator kernels, sharding and export, as far as a CPU can show them."""
+"""The accelerator kernels and export, as far as a CPU can show them."""
 
 import jax
 import jax.numpy as jnp
@@ -66,37 +66,3 @@ def test_one_tensor_past_two_to_the_31_on_an_accelerator(shape):
         np.testing.assert_array_equal(counts.k_eff, (2**11 + 1) * oracles.k_eff(values, h))
     assert counts.sigma == pytest.approx(values.astype(float).std() * (1 - 1 / counts.k) ** -0.5, rel=1e-12)
     assert stats()["peak_bytes_in_use"] - before < 2**28
-
-
-SHARDED = """
-import jax, numpy as np, eaic_jax as eaic
-from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-from eaic_jax.counting import device, pieces
-from tests import nets, oracles
-
-mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("a", "b"))
-values = np.random.default_rng(0).standard_normal((4, 400, 300), np.float32)
-specs = [P(), P("a"), P(None, "b"), P("a", "b")]
-tree = [jax.device_put(each, NamedSharding(mesh, spec)) for each, spec in zip(values, specs)]
-
-layers, x, y = nets.teacher()
-spread = [(jax.device_put(w, NamedSharding(mesh, P(None, "a"))), b) for w, b in layers]
-whole, parts = (eaic.from_function(nets.mlp, p, "categorical") for p in (layers, spread))
-a, b = (eaic.sweep(model, eaic.Data(x, y), [0.1, 1]) for model in (whole, parts))
-np.testing.assert_allclose(a.pruned_eaic, b.pruned_eaic, rtol=1e-6)
-assert eaic.prune(parts, b[1]).params[0][0].sharding.is_equivalent_to(spread[0][0].sharding, 2)
-a, b = (eaic.train(model, eaic.Data(x, y), epochs=2, seeds=[0, 1]).history for model in (whole, parts))
-np.testing.assert_allclose(a.loss, b.loss, rtol=1e-4)
-
-for accelerator in (False, True):
-    pieces.is_accelerator, device.WORTH_A_PROGRAM = lambda device: accelerator, 0
-    counts = eaic.count(tree, np.linspace(0, 2, 30))
-    assert counts.k == values.size
-    np.testing.assert_allclose(counts.sigma, oracles.sigma(values), rtol=1e-11)
-    np.testing.assert_array_equal(counts.tensor_k_eff, [oracles.k_eff(each, counts.h) for each in values])
-print(len(jax.devices()))
-"""
-
-
-def test_sharded_arrays_count_once_and_score_and_train():
-    assert oracles.run_python(SHARDED, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu") == "4"

@@ -116,3 +116,45 @@ def test_refusals_and_a_failed_save(tmp_path, monkeypatch):
     with pytest.raises(eaic.EAICError, match="No space left"):
         eaic.save(model, path)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [before]
+
+
+def test_a_population_comes_back_whole(tmp_path):
+    penalties = {"a/b": eaic.L1(0.1), "wild": eaic.L2(1e6), "": None}
+    data, like = eaic.Data(*nets.regression()), nets.make_linear(jax.random.key(9))
+    models = eaic.train(nets.make_linear, data, optimizer=optax.sgd(0.1), penalties=penalties, seeds=[3, 1], epochs=4)
+    eaic.save(models, tmp_path / "all")
+    loaded = eaic.load(tmp_path / "all", like=like)
+    assert (type(loaded), loaded.diverged) == (eaic.Population, ("wild, seed 3", "wild, seed 1"))
+    assert loaded.history.equals(models.history)
+    assert loaded.to_frame().equals(models.to_frame())
+    for name, model in models.items():
+        np.testing.assert_array_equal(oracles.pooled(loaded[name].params), oracles.pooled(model.params))
+    with pytest.raises(eaic.EAICError, match="holds several models"):
+        eaic.audit(tmp_path / "all")
+
+
+def test_format_version_2_and_models_that_differ(tmp_path):
+    likes = {"wide": nets.make_linear(jax.random.key(0), 3), "narrow": nets.make_linear(jax.random.key(0), 1)}
+    arrays = {"0/w": np.arange(3, dtype="f"), "0/b": np.ones((), "f"), "1/w": np.ones(1, "f"), "1/b": np.ones((), "f")}
+    record = {"family": "gaussian", "dispersions": 1, "penalty": None, "state": [], "diverged": False}
+    metadata = {"version": 2, "members": [record | {"name": name} for name in likes]}
+    safetensors.numpy.save_file(arrays, tmp_path / "two", {"eaic_jax": json.dumps(metadata)})
+    eaic.save(eaic.load(tmp_path / "two", like=likes), tmp_path / "again")
+    assert {n: m.params["w"].tolist() for n, m in eaic.load(tmp_path / "again", likes).items()} == {
+        "wide": [0, 1, 2],
+        "narrow": [1],
+    }
+    with pytest.raises(eaic.EAICError, match=r"Model 'narrow': 'w' has shape \(1,\) in the file"):
+        eaic.load(tmp_path / "two", like=likes["wide"])
+    with pytest.raises(eaic.EAICError, match="holds 'narrow', which like= lacks"):
+        eaic.load(tmp_path / "two", like={"wide": likes["wide"]})
+
+
+def test_loading_under_other_names_into_shapes_alone(tmp_path):
+    arrays = {"net.weight": np.arange(6, dtype="f").reshape(2, 3), "net.bias": np.ones(3, "f")}
+    safetensors.numpy.save_file(arrays, tmp_path / "foreign")
+    like = eaic.from_nnx(nnx.eval_shape(lambda: nnx.Linear(2, 3, rngs=nnx.Rngs(0))), "categorical")
+    loaded = eaic.load(tmp_path / "foreign", like, rename={"kernel": "weight"})
+    assert loaded.predict(np.ones((1, 2))).tolist() == [[4, 6, 8]]
+    with pytest.raises(eaic.EAICError, match=r"lacks 'kernel'.*rename="):
+        eaic.load(tmp_path / "foreign", like)

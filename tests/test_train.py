@@ -144,7 +144,7 @@ def test_a_transformer_learns_from_padded_batches_and_stays_tied(compilations):
     assert net.head.embedding is net.embed.embedding
     compilations.clear()
     eaic.train(make, data, optimizer=optimizer, epochs=1, seeds=range(4), group_size=1)
-    assert len(compilations) <= 5  # Those of one seed.
+    assert len(compilations) <= 7  # Those of one seed, with two that move its random keys.
 
 
 def test_models_that_differ_only_inside_their_closures_are_not_merged():

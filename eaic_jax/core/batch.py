@@ -9,13 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from eaic_jax.core.errors import EAICError
+from eaic_jax.core.meshes import is_on_mesh, mesh_of, on_mesh, to_host
 
 _gather = jax.jit(lambda array, index: array[index])  # Outside jit, indexing is several launches.
 
 
 def take_rows(tree: Any, index: Any) -> Any:
     def take(array: Any) -> Any:
-        return _gather(array, index) if isinstance(array, jax.Array) and not isinstance(index, slice) else array[index]
+        if not isinstance(array, jax.Array):
+            return array[index]
+        with jax.set_mesh(mesh_of(array)):
+            if isinstance(index, slice) and not is_on_mesh(array):
+                return array[index]
+            # A slice across shards would gather the whole array first.
+            return _gather(array, np.arange(len(array))[index] if isinstance(index, slice) else index)
 
     return jax.tree.map(take, tree)
 
@@ -114,6 +121,7 @@ def refuse(bad: np.ndarray, name: str, values: np.ndarray, problem: str, first_r
 def _numbers(name: str, values: Any) -> np.ndarray:
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         raise EAICError(f"{name} has masked values. Fill them in, and give those positions weight 0.")
+    values = to_host(values) if is_on_mesh(values) else values
     try:
         array = np.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -133,7 +141,7 @@ def _inputs(x: Any, rows: int) -> Any:
     def convert(path: Any, leaf: Any) -> Any:
         name = "x" + jax.tree_util.keystr(path)
         stays = isinstance(leaf, jax.Array) and any(d.platform != "cpu" for d in leaf.devices())
-        array = leaf if stays else _numbers(name, leaf)
+        array = on_mesh(leaf, mesh) if (mesh := mesh_of(leaf)) else leaf if stays else _numbers(name, leaf)
         if array.shape[:1] != (rows,):
             raise EAICError(
                 f"{name} has shape {array.shape}, but y has {rows} rows. "

@@ -8,6 +8,7 @@ import jax
 
 from eaic_jax.core.batch import Batch, make_batch
 from eaic_jax.core.errors import EAICError, concerning
+from eaic_jax.core.meshes import is_on_mesh, mesh_of
 from eaic_jax.core.observations import Observations
 from eaic_jax.core.origins import Origin
 
@@ -36,6 +37,7 @@ class Data:
         self.rows = batch.rows
         self.n = int((batch.weights > 0).sum())
         self.batch_count = 1
+        self._note_placement(batch)
         self._refuse_empty()
 
     @staticmethod
@@ -55,6 +57,10 @@ class Data:
     def observations(self) -> Observations:
         """The fingerprint of the latest whole pass."""
         return functools.reduce(Observations.including, self.batches(), Observations())
+
+    def _note_placement(self, batch: Batch) -> None:
+        self.mesh = mesh_of(batch.x)
+        self.is_split = any(is_on_mesh(leaf) and not leaf.is_fully_replicated for leaf in jax.tree.leaves(batch.x))
 
     def _refuse_empty(self) -> None:
         if self.rows == 0:
@@ -101,6 +107,7 @@ class _Loaded(Data):
         self._first = _Pass()
         for batch in self._read():
             self._first.add(batch)
+            self._note_placement(batch)
         self.in_memory = None
         self.observations = self._first.observations
         self.rows, self.n, self.batch_count = self._first.rows, self.observations.n, self._first.batch_count
@@ -120,7 +127,7 @@ class _Loaded(Data):
                     raise EAICError(f"got a {type(item).__name__}. Yield (x, y), (x, y, weights) or a Data.")
             if len(batch.live_rows()):
                 # A loader may refill its buffers while this batch is still being worked on.
-                yield batch._replace(x=jax.tree.map(lambda leaf: leaf.copy(), batch.x))
+                yield batch._replace(x=jax.tree.map(lambda leaf: leaf if is_on_mesh(leaf) else leaf.copy(), batch.x))
 
     def batches(self) -> Generator[Batch, None, None]:
         seen = _Pass()

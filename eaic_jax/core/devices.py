@@ -19,11 +19,11 @@ def host_device() -> Any:
 
 def on_host(kernel: Callable[..., Any], *arguments: Any) -> Any:
     """Run with 64-bit types, and wait for the result, so that the arguments' buffers are free again."""
-    with jax.enable_x64(True), jax.default_device(host_device()):
+    with jax.enable_x64(True), jax.default_device(host_device()), jax.set_mesh(None):
         return jax.tree.map(np.asarray, kernel(*arguments))
 
 
-def devices_of(tree: Any) -> list[Any]:
-    """The devices that hold a tree's JAX arrays, or else the one that JAX would put them on."""
-    held = {d for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array) for d in leaf.devices()}
-    return list(held or jax.device_put(np.int8(0)).devices())
+def default_device() -> Any:
+    """Where JAX would put a new array, were no mesh set."""
+    with jax.set_mesh(None):
+        return next(iter(jax.device_put(np.int8(0)).devices()))

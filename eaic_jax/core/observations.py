@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from eaic_jax.core.batch import Batch
+from eaic_jax.core.meshes import mesh_of, to_host
 from eaic_jax.core.threads import in_threads
 
 _WORD = 2**64
@@ -48,8 +49,9 @@ def _row_digests(batch: Batch, response: np.ndarray) -> np.ndarray:
     live = counts > 0
     digest = np.add.reduceat(response, (np.cumsum(counts) - counts)[live])
     for leaf in jax.tree.leaves((batch.x, batch.offset)):
-        flat = leaf.reshape(batch.rows, -1)
-        sample = np.asarray(flat[:, :: flat.shape[1] // _SAMPLED_COLUMNS | 1])
+        with jax.set_mesh(mesh_of(leaf)):
+            flat = leaf.reshape(batch.rows, -1)
+            sample = to_host(flat[:, :: flat.shape[1] // _SAMPLED_COLUMNS | 1])
         blocks = np.array_split(sample, len(sample) // _CACHED_ROWS + 1)
         digest = _mix(digest + np.concatenate(list(in_threads(_row_sums, blocks)))[live])
     return digest

@@ -10,7 +10,7 @@ import numpy as np
 from eaic_jax.core.progress import progress
 from eaic_jax.counting.grid import Grid
 from eaic_jax.counting.method import Method, Thresholds
-from eaic_jax.counting.moments import Moments
+from eaic_jax.counting.moments import Moments, joined
 from eaic_jax.counting.planning import plan
 from eaic_jax.counting.tally import Tally
 
@@ -52,9 +52,8 @@ def _tally(methods: list[Method], grid: Grid, pools: np.ndarray, sigmas: np.ndar
 def take_census(arrays: Sequence[Any], grid: Grid, pools: np.ndarray, extra_r: Any = ()) -> Census:
     """Count every array over the grid, and at `extra_r`. Arrays with the same entry in `pools` share a sigma."""
     with _counting(arrays, grid.values.size + len(extra_r)) as methods:
-        nothing = Moments(np.zeros(1, np.int64), *np.zeros((2, 1), np.longdouble))  # In case every array is empty.
-        pieces = Moments(*map(np.concatenate, zip(nothing, *(method.moments() for method in methods), strict=True)))
-        moments = pieces.pooled(np.concatenate([[0], *(method.tensors for method in methods)]), len(arrays))
+        owners = np.concatenate([np.zeros(0, np.intp), *(method.tensors for method in methods)])
+        moments = joined(method.moments() for method in methods).pooled(owners, len(arrays))
         if not np.isfinite(moments.spread).all():
             raise NotFinite(np.flatnonzero(~np.isfinite(moments.spread)))
         sigmas = moments.pooled(pools, pools.max() + 1).sigma

@@ -55,7 +55,7 @@ class OnDevice(Method):
 
         def launch(call: list[int]) -> tuple[list[int], Any]:
             arrays = [self.arrays[number] for number in call]
-            with jax.enable_x64(arrays[0].dtype == np.float64):
+            with jax.enable_x64(arrays[0].dtype == np.float64), jax.set_mesh(None):
                 return call, kernel(call, arrays)
 
         for call, result in in_threads(launch, self._calls(pools)):

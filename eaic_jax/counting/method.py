@@ -46,7 +46,7 @@ class Thresholds:
         import jax
 
         lookup = make_lookup(limit_bits(self.of_pool(pool), dtype))
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.set_mesh(None):
             return lookup._replace(table=jax.device_put(lookup.table, device))
 
     def few_limits(self, tensors: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -50,6 +50,11 @@ def stack(sets: Iterable[tuple[Any, Any, Any]]) -> Moments:
     return Moments(np.array(size, np.int64), np.array(mean, _EXTENDED), np.array(spread, _EXTENDED))
 
 
+def joined(parts: Iterable[Moments]) -> Moments:
+    nothing = Moments(np.zeros(0, np.int64), *np.zeros((2, 0), _EXTENDED))
+    return Moments(*map(np.concatenate, zip(nothing, *parts, strict=True)))
+
+
 def of_histogram(values: np.ndarray, counts: np.ndarray) -> tuple[Any, Any, Any]:
     """One set's moments by two passes, in the values' precision, where each occurs `counts` times."""
     size, factors = counts.sum(dtype=np.int64), counts.astype(values.dtype)

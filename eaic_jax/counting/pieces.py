@@ -8,6 +8,8 @@ import numpy as np
 from jax.core import Tracer
 
 from eaic_jax.core.errors import EAICError
+from eaic_jax.core.meshes import is_on_mesh
+from eaic_jax.core.processes import spans_processes
 from eaic_jax.counting.method import Piece
 from eaic_jax.tensors.stored import Stored
 
@@ -19,18 +21,26 @@ def is_accelerator(device: Any) -> bool:
 def _shards(array: Any) -> list[Any]:
     if array.sharding.num_devices == 1:
         return [array]
-    if not array.is_fully_addressable:
-        raise EAICError("A tensor is spread over several processes. Count it where one process holds it all.")
     return [shard.data for shard in array.addressable_shards if shard.replica_id == 0]
 
 
-def locate(arrays: Sequence[Any]) -> tuple[list[Piece], list[Piece]]:
-    """The pieces in host memory, as NumPy views, and those on accelerators. Replicas appear once."""
+def are_shared(arrays: Sequence[Any]) -> bool:
+    """Whether other processes hold some of them."""
+    return jax.process_count() > 1 and any(is_on_mesh(array) and spans_processes(array.sharding) for array in arrays)
+
+
+def locate(arrays: Sequence[Any], shared: bool) -> tuple[list[Piece], list[Piece]]:
+    """The pieces in host memory, as NumPy views, and those on accelerators. Replicas appear once.
+
+    If processes share the work, the first takes the tensors that each has a copy of.
+    """
     on_host, on_devices = [], []
     # Asking each of thousands of tensors for its device would take longer than counting them.
     nowhere_else = jax.device_count() == 1 and not is_accelerator(jax.devices()[0])
     try:
         for number, array in enumerate(arrays):
+            if shared and jax.process_index() and getattr(array, "is_fully_addressable", True):
+                continue
             if type(array) is Stored:
                 on_host.append((number, array))
                 continue

@@ -52,9 +52,14 @@ def plan(arrays: Sequence[Any], thresholds: int, advance: Callable[[float], None
         pieces = [piece for piece in enumerate(arrays) if piece[1].size]
         return _on_host(pieces, advance, plain.code_histogram, plain.Sorted)
     from eaic_jax.counting import device, host
-    from eaic_jax.counting.pieces import locate
+    from eaic_jax.counting.everywhere import Everywhere
+    from eaic_jax.counting.pieces import are_shared, locate
 
-    on_host, on_devices = locate(arrays)
-    on_devices, fetched = device.worth_compiling(on_devices, thresholds)
-    methods = _on_host(on_host + fetched, advance, host.code_histogram, host.Packed)
-    return [*methods, device.OnDevice(on_devices, advance)] if on_devices else methods
+    def here() -> list[Method]:
+        on_host, on_devices = locate(arrays, shared)
+        on_devices, fetched = device.worth_compiling(on_devices, thresholds)
+        methods = _on_host(on_host + fetched, advance, host.code_histogram, host.Packed)
+        return [*methods, device.OnDevice(on_devices, advance)] if on_devices else methods
+
+    shared = are_shared(arrays)
+    return [Everywhere(here, [array.shape for array in arrays])] if shared else here()

@@ -32,18 +32,24 @@ def from_exceeding(tensors: np.ndarray, exceeding: np.ndarray) -> Block:
     return Block(tensors, np.arange(1, exceeding.shape[1] + 1), -np.diff(exceeding, append=0))
 
 
+def merged(blocks: Iterable[Block]) -> list[Block]:
+    """With neighbours that count the same cells added up."""
+    kept: list[Block] = []
+    for block in blocks:
+        last = kept[-1] if kept else None
+        if last and last.passed is block.passed and np.array_equal(last.tensors, block.tensors):
+            kept[-1] = last._replace(counts=np.add(last.counts, block.counts, dtype=np.int64))
+        else:
+            kept.append(block)
+    return kept
+
+
 class Tally:
     """Counts for every tensor and threshold, kept sparse, since the full matrix can dwarf the model."""
 
     def __init__(self, tensors: int, thresholds: int, blocks: Iterable[Block]) -> None:
         self._shape = (tensors, thresholds + 1)
-        self._blocks: list[Block] = []
-        for block in blocks:
-            last = self._blocks[-1] if self._blocks else None
-            if last and last.passed is block.passed and np.array_equal(last.tensors, block.tensors):
-                self._blocks[-1] = last._replace(counts=np.add(last.counts, block.counts, dtype=np.int64))
-            else:
-                self._blocks.append(block)
+        self._blocks = merged(blocks)
 
     def k_eff(self, groups: np.ndarray) -> np.ndarray:
         """The counts above each threshold, with tensor i added to row `groups[i]`."""

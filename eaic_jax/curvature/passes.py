@@ -19,11 +19,11 @@ from eaic_jax.core.model import Model
 from eaic_jax.core.progress import progress
 from eaic_jax.core.shapes import next_power_of_two
 from eaic_jax.core.threads import in_threads
+from eaic_jax.curvature.gathering import on_one_device
 from eaic_jax.curvature.jacobians import tensors_of, with_tensors
 from eaic_jax.curvature.outputs import total_loss
 from eaic_jax.likelihood import kernels
 from eaic_jax.likelihood.chunks import Chunker, in_models_precision
-from eaic_jax.likelihood.evaluation import Evaluator
 from eaic_jax.likelihood.terms import at_dispersion
 from eaic_jax.tensors.named import is_parameter, leaf_names
 
@@ -56,30 +56,34 @@ class Passes:
     """One model on its training data. Making one refuses whatever `score` would."""
 
     def __init__(self, model: Model, data: Data) -> None:
-        self._evaluator = evaluator = Evaluator(model, data)
-        self.fit, self.model, self.data = evaluator.fit(), evaluator.model, data
+        evaluator = on_one_device(model, data)
+        self.fit, self.model, self.data = evaluator.fit(), evaluator.model, (data := evaluator.data)
+        self._placement = evaluator.placement
         self.dispersion = np.float64(self.fit.dispersion(self.fit.loss))
         self.dtype = np.dtype(np.float64 if model.is_float64 else np.float32)
         leaves = zip(leaf_names(model.params), jax.tree.leaves(model.params), strict=True)
         self.names = [name for name, leaf in leaves if is_parameter(leaf) and np.size(leaf)]
-        self.tensors = [np.asarray(tensor).astype(self.dtype, copy=False) for tensor in tensors_of(model.params)]
+        self.tensors = [np.asarray(tensor).astype(self.dtype, copy=False) for tensor in tensors_of(self.model.params)]
         self.k = sum(tensor.size for tensor in self.tensors)
         with closing(data.batches()) as batches:
             self._first = next(batches)
         self._most_rows, shape = evaluator.chunks.plan(self._first)
-        self._chunker = functools.cache(functools.partial(Chunker, self.model, data, on_cpu=evaluator.on_cpu))
+        self._chunker = functools.cache(functools.partial(Chunker, self.model, data, placement=evaluator.placement))
         self.row_shape = shape[1:]
         """Of one row's outputs, in the first batch."""
         self.activations = evaluator.chunks.largest_per_row(self._first)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        wide = self.dtype == np.float64
-        with jax.enable_x64(wide), jax.default_matmul_precision("highest"), running_users_code("The model's gradient"):
+        with (
+            self._placement.running(),
+            jax.default_matmul_precision("highest"),
+            running_users_code("The model's gradient"),
+        ):
             yield
 
     def place(self, tree: Any) -> Any:
-        return self._evaluator.place(tree)
+        return self._placement.put(tree)
 
     def joined(self, tensors: Iterable[np.ndarray]) -> np.ndarray:
         return np.concatenate([tensor.ravel() for tensor in tensors])
@@ -111,7 +115,7 @@ class Passes:
                 f"One row's derivatives would take {values:,} values, over the limit of {MOST_ROW_VALUES:,}. "
                 "Use shorter rows, or cross_validate."
             )
-        budget = max(_CPU_VALUES if self._evaluator.on_cpu else _ACCELERATOR_VALUES, self.k)
+        budget = max(_CPU_VALUES if self._placement.on_cpu else _ACCELERATOR_VALUES, self.k)
         most = min(next_power_of_two(budget // values + 1) // 2 or 1, self._most_rows)
         return math.ceil(self.data.rows / math.ceil(self.data.rows / most)) if self.data.in_memory else most
 
@@ -127,7 +131,7 @@ class Passes:
                 return jax.block_until_ready(work(piece)), piece.response.rows
 
         with progress(title, self.data.rows) as advance:
-            for done, rows in in_threads(run, pieces, self._evaluator.threads):
+            for done, rows in in_threads(run, pieces, self._placement.threads):
                 advance(rows)
                 yield done
 

@@ -14,9 +14,9 @@ from eaic_jax.core.errors import EAICError, running_users_code, some_of, whole_n
 from eaic_jax.core.family import Family
 from eaic_jax.core.model import Forward, Model, as_model
 from eaic_jax.core.progress import progress
+from eaic_jax.curvature.gathering import on_one_device
 from eaic_jax.curvature.outputs import random_root
 from eaic_jax.likelihood.chunks import Chunker
-from eaic_jax.likelihood.evaluation import Evaluator
 from eaic_jax.likelihood.terms import at_dispersion
 from eaic_jax.tensors.named import leaf_names
 
@@ -42,11 +42,12 @@ def saliency(model: Model, data: Data, *, probes: int = 512) -> Any:
             is about `1 / sqrt(2 * probes)` of it, and the same arguments give the same result.
     """
     model, data, probes = as_model(model), as_data(data), whole_number("probes", probes)
-    evaluator = Evaluator(model, data)
+    evaluator = on_one_device(model, data)
+    data = evaluator.data
     dispersion, model = evaluator.fit().coupled_dispersion or 0.0, evaluator.model
     rows = min(max(data.rows // probes, 1), evaluator.chunks.plan(next(data.batches()))[0])
-    chunker, count, passes = Chunker(model, data, rows, on_cpu=True), 0, 0
-    with jax.enable_x64(model.is_float64), progress("Finding curvature", max(probes, data.rows / rows)) as advance:
+    chunker, count, passes = Chunker(model, data, rows, evaluator.placement), 0, 0
+    with evaluator.placement.running(), progress("Finding curvature", max(probes, data.rows / rows)) as advance:
         sums = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.promote_types(leaf.dtype, "float32")), model.params)
         while count < probes:
             for chunk in chunker():

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from eaic_jax.core.batch import Batch, join, layout, without_padding
 from eaic_jax.core.data import Data
 from eaic_jax.core.errors import EAICError, whole_number
 from eaic_jax.core.model import Model
+from eaic_jax.core.placement import Placement
 from eaic_jax.core.threads import in_threads
 from eaic_jax.core.tracing import with_rows
 from eaic_jax.fitting.groups import Group, Plan
@@ -26,10 +28,10 @@ _MOST_RUN_BYTES = 2**25
 class Feed:
     """A loader's batches, as they come. One pass serves every group."""
 
-    def __init__(self, data: Data, model: Model, place: Callable[[Any], Any], threads: int, looped: bool) -> None:
+    def __init__(self, data: Data, model: Model, placement: Placement, looped: bool) -> None:
         """`looped` says whether one compiled call may take many steps."""
-        self._data, self._model, self._place, self._threads, self._looped = data, model, place, threads, looped
-        self._float64 = model.is_float64
+        self._data, self._model, self._placement, self._looped = data, model, placement, looped
+        self._threads = placement.threads if placement.on_cpu else placement.lanes
         self.steps = data.batch_count
 
     @property
@@ -37,9 +39,17 @@ class Feed:
         """One factor for every batch, so that each observation weighs the same however batches differ."""
         return self.steps / self._data.n
 
-    def _placed(self, batch: Batch) -> Batch:
-        with jax.enable_x64(self._float64):
-            return self._place(batch._replace(x=in_models_precision(self._model, batch.x)))
+    def _placed(self, batch: Batch) -> Callable[[int], Batch]:
+        """Gives each lane its own copy."""
+        with self._placement.running():
+            batch = batch._replace(x=in_models_precision(self._model, batch.x))
+        place, lock = functools.cache(functools.partial(self._placement.put, batch)), threading.Lock()
+
+        def on(lane: int) -> Batch:
+            with lock:
+                return place(lane)
+
+        return on
 
     @staticmethod
     def _live(batch: Batch) -> Batch:
@@ -50,7 +60,7 @@ class Feed:
     def example(self) -> Batch:
         """Stand-ins for the largest batch."""
         largest = max(self._data.batches(), key=lambda batch: sum(leaf.size for leaf in jax.tree.leaves(batch)))
-        return with_rows(self._placed(largest.take(slice(1))), largest.rows)
+        return with_rows(self._placed(largest.take(slice(1)))(0), largest.rows)
 
     def _runs(self) -> Iterator[list[Batch]]:
         """Batches of one shape, singly or in runs of one length, so that each shape needs two programs at most."""
@@ -70,14 +80,15 @@ class Feed:
         losses: list[list[Any]] = [[] for _ in groups]
         for batches in self._runs():
             placed = self._placed(join(batches))
-            order = np.arange(placed.rows, dtype=np.int32).reshape(len(batches), -1)
+            order = np.arange(sum(batch.rows for batch in batches), dtype=np.int32).reshape(len(batches), -1)
 
-            def run(group: Group, data: Batch = placed, order: np.ndarray = order) -> Any:
+            def run(group: Group, data: Any = placed, order: np.ndarray = order) -> Any:
                 return group.run([(order, order >= 0, self.scale)] * len(group.names), data)
 
             for seen, loss in zip(losses, in_threads(run, groups, self._threads), strict=True):
                 seen.append(loss)
                 advance(loss.size / self.steps)
+        self._placement.require_same(self._data)
         return (np.hstack(seen) for seen in losses)
 
 
@@ -88,14 +99,13 @@ class MemoryFeed(Feed):
         self,
         data: Data,
         model: Model,
-        place: Callable[[Any], Any],
-        threads: int,
+        placement: Placement,
         looped: bool,
         batch_size: int,
         fold_of: np.ndarray | None,
     ) -> None:
         """`fold_of` has an entry for each row that holds an observation. A member never meets the rows of its fold."""
-        super().__init__(data, model, place, threads, looped)
+        super().__init__(data, model, placement, looped)
         assert data.in_memory
         live = self._live(data.in_memory)
         self._batch, self._observations = self._placed(live), (live.weights > 0).reshape(live.rows, -1).sum(axis=1)
@@ -109,7 +119,7 @@ class MemoryFeed(Feed):
         return np.ascontiguousarray(np.resize(rows, (self._size, self.steps)).T)
 
     def example(self) -> Batch:
-        return with_rows(self._batch, self._size)
+        return with_rows(self._batch(0), self._size)
 
     def epoch(self, groups: Sequence[Group], number: int, advance: Callable[[float], None]) -> Iterator[Any]:
         @functools.cache
@@ -136,18 +146,12 @@ class MemoryFeed(Feed):
 
 
 def make_feed(
-    data: Data,
-    model: Model,
-    place: Callable[[Any], Any],
-    on_cpu: bool,
-    threads: int,
-    batch_size: int | None,
-    fold_of: np.ndarray | None,
+    data: Data, model: Model, placement: Placement, batch_size: int | None, fold_of: np.ndarray | None
 ) -> Feed:
-    looped = Chunker(model, data, 2, on_cpu).may_loop(next(data.batches()))
+    looped = Chunker(model, data, 2, placement).may_loop(next(data.batches()))
     if data.in_memory:
         size = DEFAULT_BATCH_SIZE if batch_size is None else whole_number("batch_size", batch_size)
-        return MemoryFeed(data, model, place, threads, looped, size, fold_of)
+        return MemoryFeed(data, model, placement, looped, size, fold_of)
     if batch_size is not None:
         raise EAICError("A loader's batches are used as they come. Leave batch_size out, and set it in the loader.")
-    return Feed(data, model, place, threads, looped)
+    return Feed(data, model, placement, looped)

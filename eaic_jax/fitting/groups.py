@@ -1,5 +1,6 @@
 """Members that train in one compiled call, and how many of them fit on a device."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,11 +11,12 @@ import numpy as np
 
 from eaic_jax.core.batch import Batch
 from eaic_jax.core.errors import running_users_code
+from eaic_jax.core.meshes import is_key, local, put, to_host
+from eaic_jax.core.placement import Placement
 from eaic_jax.core.tracing import intermediates
 from eaic_jax.fitting import steps
 from eaic_jax.fitting.members import Entry
 from eaic_jax.fitting.steps import Member, Recipe
-from eaic_jax.tensors.named import is_key
 
 Plan = tuple[np.ndarray, np.ndarray, float]
 """The rows for each of a member's steps, which of them count, and the scale of its loss."""
@@ -28,37 +30,68 @@ def _stack(*leaves: Any) -> Any:
 
 
 class Group:
-    """One member, or several stacked under vmap."""
+    """One member, or several stacked under vmap. A mesh's free axes split the members, or else one member's rows."""
 
-    def __init__(self, recipe: Recipe, entries: dict[str, Entry], place: Callable[[Any], Any], float64: bool) -> None:
-        self.names, members = list(entries), {name: entry.member() for name, entry in entries.items()}
-        self.draws = [(entry.seed, entry.fold) for entry in entries.values()]
-        self.stacked = len(members) > 1
-        self._recipe, self._float64 = recipe, float64
-        with jax.enable_x64(float64), running_users_code("Starting the optimizer"):
-            joined = jax.tree.map(_stack, *members.values()) if self.stacked else members[self.names[0]]
-            self._member: Member = steps.start(recipe, self.stacked, place(joined))
+    def __init__(self, recipe: Recipe, entries: dict[str, Entry], placement: Placement, lane: int) -> None:
+        self.names, self.draws = list(entries), [(entry.seed, entry.fold) for entry in entries.values()]
+        self.stacked, self.epochs = len(entries) > 1, 0
+        by_rows = placement.shares > 1 and not self.stacked
+        self._recipe = dataclasses.replace(recipe, rows=placement.split()) if by_rows else recipe
+        self._placement, self._lane, self._shardings = placement, lane, None
+        with placement.running(), running_users_code("Starting the optimizer"):
+            member = self._joined([entry.member() for entry in entries.values()])
+            if placement.mesh:  # What the optimizer keeps for a tensor is split as that tensor is.
+                like = {leaf.shape: leaf.sharding for leaf in jax.tree.leaves(member.params)}
+                rest = placement.split() if self.stacked else placement.sharding()
+                shapes = steps.start.eval_shape(recipe, self.stacked, member).optimizer_state
+                kept = jax.tree.map(lambda leaf: like.get(leaf.shape, rest), shapes)
+                self._shardings = jax.tree.map(lambda leaf: leaf.sharding, member)._replace(optimizer_state=kept)
+            self._member: Member = steps.start(recipe, self.stacked, member, _frozen(self._shardings))
 
-    def run(self, plans: Sequence[Plan], data: Batch) -> np.ndarray:
-        """Take a step for each row of each member's order. The losses have a row for each member."""
+    def _joined(self, members: Sequence[Member]) -> Member:
+        placement = self._placement
+        if not self.stacked or not placement.mesh:
+            return placement.put(jax.tree.map(_stack, *members) if self.stacked else members[0], self._lane)
+
+        def stack(*leaves: Any) -> jax.Array:
+            return put(jnp.stack(leaves), placement.split(*leaves[0].sharding.spec))
+
+        return jax.tree.map(stack, *placement.put(members))
+
+    def resume(self, members: Sequence[Member], epochs: int) -> None:
+        with self._placement.running():
+            joined, self.epochs = self._joined(members), epochs
+            self._member = joined if self._shardings is None else jax.tree.map(put, joined, self._shardings)
+
+    def run(self, plans: Sequence[Plan], data: Callable[[int], Batch]) -> np.ndarray:
+        """Take a step for each row of each member's order, on a lane's data. The losses have a row for each member."""
         order, real, scale = map(np.stack, zip(*plans, strict=True)) if self.stacked else plans[0]
-        with jax.enable_x64(self._float64), running_users_code("A training step"):
-            self._member, losses = steps.run(self._recipe, self.stacked, self._member, order, real, data, scale)
-            return np.asarray(losses) if self.stacked else np.asarray(losses)[None]
+        with self._placement.running(), running_users_code("A training step"):
+            given = self._member, order, real, data(self._lane), scale, _frozen(self._shardings)
+            self._member, losses = steps.run(self._recipe, self.stacked, *given)
+            return to_host(losses) if self.stacked else to_host(losses)[None]
 
     def _unstacked(self, tree: Any) -> list[Any]:
         leaves, structure = jax.tree.flatten(tree)
-        fetched = [leaf if is_key(leaf) else np.asarray(leaf) for leaf in leaves]
+        fetched = leaves if self._placement.mesh else list(map(local, leaves))
         if not self.stacked:
             return [structure.unflatten(fetched)]
-        return [structure.unflatten([leaf[i] for leaf in fetched]) for i in range(len(self.names))]
+        with self._placement.running():
+            return [structure.unflatten([leaf[i] for leaf in fetched]) for i in range(len(self.names))]
 
     def params(self) -> list[Any]:
-        """Each member's, on the host."""
+        """Each member's, on the host unless they lie on a mesh."""
         return self._unstacked(self._member.params)
 
     def states(self) -> list[Any]:
         return self._unstacked(self._member.state)
+
+    def members(self) -> list[Member]:
+        return self._unstacked(self._member)
+
+
+def _frozen(shardings: Member | None) -> tuple[Any, ...] | None:
+    return None if shardings is None else tuple(jax.tree.leaves(shardings))
 
 
 def free_memory(device: Any) -> int:

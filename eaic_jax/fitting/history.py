@@ -24,6 +24,9 @@ class History:
     broken: bool = False
     """Whether the loss or a parameter stopped being finite. Nothing is recorded from then on."""
 
+    def to_record(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "family"}
+
     @property
     def diverged(self) -> bool:
         return self.broken or self.loss[-1] > BLOW_UP * max(abs(self.first_loss), 1)

@@ -14,6 +14,7 @@ from eaic_jax.core.data import Data
 from eaic_jax.core.errors import EAICError, concerning, running_users_code, whole_number
 from eaic_jax.core.model import Model, as_model
 from eaic_jax.core.penalty import Penalty
+from eaic_jax.core.placement import Placement
 from eaic_jax.counting.counts import count
 from eaic_jax.fitting.steps import Member, Recipe, batch_loss
 from eaic_jax.likelihood.checks import check_response
@@ -85,10 +86,11 @@ def _is_factory(make_model: Any) -> bool:
     return callable(make_model) and not hasattr(make_model, "eval") and not hasattr(make_model, "apply")
 
 
-def check_fit(model: Model, data: Data) -> None:
+def check_fit(model: Model, data: Data, placement: Placement) -> None:
     """Refuse, before any training, what scoring would refuse after it and can be seen without running."""
     count(model)
-    chunker = Chunker(model, data, 2, on_cpu=True)
+    placement.require_same(data)
+    chunker = Chunker(model, data, 2, placement)
     for first_row, batch in numbered(data.batches()):
         check_response(model.family, batch, chunker.plan(batch)[1], first_row)
 

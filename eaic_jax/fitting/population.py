@@ -1,7 +1,7 @@
 """The result of `train`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from eaic_jax.core.display import ResultMapping, Table, frame
@@ -19,6 +19,16 @@ class Population(ResultMapping[Model]):
     _members: Mapping[str, Model]
     _seeds: Mapping[str, int]
     _histories: Mapping[str, History]
+
+    def record(self, name: str) -> dict[str, Any]:
+        """What a file keeps of a member, besides its Model."""
+        return {"seed": self._seeds[name], "history": self._histories[name].to_record()}
+
+    @classmethod
+    def from_records(cls, models: Mapping[str, Model], records: Sequence[Mapping[str, Any]]) -> "Population":
+        named = dict(zip(models, records, strict=True))
+        histories = {name: History(models[name].family, **record["history"]) for name, record in named.items()}
+        return cls(models, {name: record["seed"] for name, record in named.items()}, histories)
 
     @property
     def diverged(self) -> tuple[str, ...]:

@@ -19,6 +19,8 @@ from eaic_jax.core.penalty import Penalty
 from eaic_jax.likelihood import terms
 
 _DROPOUT_STREAM = 0x5EED
+Shardings = tuple[Any, ...] | None
+"""One for each of a Member's leaves, if it lies on a mesh."""
 
 
 def _identity(value: Any, within: tuple[Any, ...] = ()) -> Any:
@@ -43,6 +45,8 @@ class Recipe:
     forward: Forward
     family: Family
     optimizer: optax.GradientTransformation = dataclasses.field(compare=False)
+    rows: Any = None
+    """How a batch is split over a mesh, if it is."""
     settings: Any = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -86,23 +90,36 @@ def _each(stacked: bool, function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.vmap(function) if stacked else function
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def start(recipe: Recipe, stacked: bool, member: Member) -> Member:
+def _held(member: Member, shardings: Shardings) -> Member:
+    leaves, structure = jax.tree.flatten(member)
+    return member if shardings is None else structure.unflatten(lax.with_sharding_constraint(leaves, list(shardings)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 3))
+def start(recipe: Recipe, stacked: bool, member: Member, shardings: Shardings = None) -> Member:
     def one(member: Member) -> Member:
         return member._replace(optimizer_state=recipe.wrapped(member.penalty).init(member.params))
 
-    return _each(stacked, one)(member)
+    return _held(_each(stacked, one)(member), shardings)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 7))
 def run(
-    recipe: Recipe, stacked: bool, member: Member, order: jax.Array, real: jax.Array, data: Batch, scale: Any
+    recipe: Recipe,
+    stacked: bool,
+    member: Member,
+    order: jax.Array,
+    real: jax.Array,
+    data: Batch,
+    scale: Any,
+    shardings: Shardings,
 ) -> tuple[Member, jax.Array]:
     """A step for each row of `order`, which lists rows of the data. Only the `real` ones count in the loss."""
 
     def advance(scale: Any, member: Member, rows: tuple[jax.Array, jax.Array]) -> tuple[Member, jax.Array]:
         index, counted = rows
         batch = jax.tree.map(lambda a: a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), data)
+        batch = batch if recipe.rows is None else lax.with_sharding_constraint(batch, recipe.rows)
         counted = jnp.expand_dims(counted, tuple(range(1, batch.weights.ndim)))
         return step(recipe, member, batch._replace(weights=jnp.where(counted, batch.weights, 0)), scale)
 
@@ -112,4 +129,5 @@ def run(
         member, loss = advance(scale, member, (order[0], real[0]))
         return member, loss[None]
 
-    return _each(stacked, one)(member, order, real, scale)
+    member, losses = _each(stacked, one)(member, order, real, scale)
+    return _held(member, shardings), losses

@@ -1,20 +1,29 @@
-"""`save` and `load`: a Model's arrays as a safetensors file."""
+"""`save` and `load`: Models' arrays as a safetensors file."""
 
+import functools
 import json
 import os
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+from jax.sharding import Mesh
 
-from eaic_jax.core.errors import EAICError, reading, some_of
+from eaic_jax.core.errors import EAICError, concerning, reading, some_of
 from eaic_jax.core.files import Location, is_location, replacing
+from eaic_jax.core.meshes import is_key, put, to_host
 from eaic_jax.core.model import Model, as_model
+from eaic_jax.core.processes import from_everyone
+from eaic_jax.counting.pieces import are_shared
 from eaic_jax.fitting import penalties
+from eaic_jax.fitting.population import Population
 from eaic_jax.tensors.checkpoints import OWN_KEY, OWN_VERSION, Checkpoint
 from eaic_jax.tensors.matching import match_names
-from eaic_jax.tensors.named import is_key, is_parameter, leaf_names
+from eaic_jax.tensors.named import is_parameter, leaf_names
 from eaic_jax.tensors.selection import components
 from eaic_jax.tensors.sources import checkpoints_of, choose
 
@@ -41,22 +50,53 @@ def _described(penalty: Any) -> dict[str, Any] | None:
     return {"kind": type(penalty).__name__, "options": options}
 
 
-def save(model: Model, path: Location) -> None:
-    """Write a Model as one safetensors file, which replaces any file at `path` only once it is whole.
-
-    Parameters have the names that `parameters` gives, and other state goes under "__state__.". The forward is code,
-    so it is not stored: `load` takes it from `like`.
-    """
+def _packed(model: Model) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     model = as_model(model)
     state = _named(model.state, _STATE)
-    arrays = {name: np.asarray(_plain(leaf), order="C") for name, leaf in (_named(model.params) | state).items()}
-    record = {
-        "version": OWN_VERSION,
+    arrays = {
+        name: np.asarray(to_host(_plain(leaf)), order="C") for name, leaf in (_named(model.params) | state).items()
+    }
+    return arrays, {
         "family": model.family.label,
         "dispersions": model.family.dispersions,
         "penalty": _described(model.penalty),
         "state": [name for name, array in arrays.items() if name in state or not is_parameter(array)],
     }
+
+
+def _packed_together(models: Mapping[str, Model]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    if not models or not all(isinstance(name, str) for name in models):
+        raise EAICError("save needs a Model, or a mapping to Models from at least one name, all of them text.")
+    arrays, members = {}, []
+    for number, (name, model) in enumerate(models.items()):
+        with concerning(f"Model {name!r}"):
+            own, record = _packed(_usable(model))
+        arrays |= {f"{number}/{key}": array for key, array in own.items()}
+        record |= models.record(name) if isinstance(models, Population) else {}
+        members.append(record | {"name": name, "diverged": model.diverged})
+    return arrays, {"members": members}
+
+
+def _usable(model: Any) -> Model:
+    return as_model(model.replace(diverged=False) if isinstance(model, Model) else model)
+
+
+def save(models: Model | Mapping[str, Model], path: Location) -> None:
+    """Write a Model, a population or any mapping of names to Models as one safetensors file.
+
+    It replaces any file at `path` only once it is whole. Parameters have the names that `parameters` gives, and other
+    state goes under "__state__.". The forward is code, so it is not stored: `load` takes it from `like`.
+    """
+    several = isinstance(models, Mapping)
+    arrays, record = _packed_together(models) if several else _packed(models)
+    write = functools.partial(_write, arrays, {"version": OWN_VERSION if several else 1} | record, path)
+    if are_shared(jax.tree.leaves(list(models.values()) if several else models)):
+        from_everyone(lambda: None if jax.process_index() else write())
+    else:
+        write()
+
+
+def _write(arrays: dict[str, np.ndarray], record: dict[str, Any], path: Location) -> None:
     with replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode
@@ -74,19 +114,32 @@ def _as_leaf(name: str, tensor: Any, leaf: Any) -> Any:
     array = np.asarray(tensor) if not isinstance(tensor, np.ndarray) else tensor.copy()
     if is_key(leaf):
         return jax.random.wrap_key_data(jax.device_put(array), impl=jax.random.key_impl(leaf))
-    if isinstance(leaf, jax.Array) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
-        return jax.device_put(array, leaf.sharding if leaf.committed else None)
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        placed = (
+            leaf.committed if isinstance(leaf, jax.Array) else isinstance(getattr(leaf.sharding, "mesh", None), Mesh)
+        )
+        return put(array, leaf.sharding) if placed else jax.device_put(array)
     return array.item() if type(leaf) in (bool, int, float) else array
 
 
+def _made(leaf: Any) -> Any:
+    """A value for a stand-in that a checkpoint needn't hold: a random key, or a counter."""
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return jax.random.split(jax.random.key(0), leaf.shape)
+    return leaf if is_parameter(leaf) else jnp.zeros(leaf.shape, leaf.dtype)
+
+
 def _filled(tree: Any, found: dict[str, Any], prefix: str = "") -> Any:
-    leaves = [
-        _as_leaf(name, found[name], leaf) if name in found else leaf for name, leaf in _named(tree, prefix).items()
-    ]
+    named = _named(jax.tree.map(_made, tree), prefix)
+    leaves = [_as_leaf(name, found[name], leaf) if name in found else leaf for name, leaf in named.items()]
     return jax.tree.structure(tree).unflatten(leaves)
 
 
-def _by_name(checkpoint: Checkpoint, like: Model) -> tuple[dict[str, Any], list[str], list[str]]:
+def _by_name(
+    checkpoint: Checkpoint, like: Model, rename: Mapping[str, str]
+) -> tuple[dict[str, Any], list[str], list[str]]:
     """Tensors under like's names, the names that the file lacks, and the file's parameters that like lacks."""
     params, state = _named(like.params), _named(like.state, _STATE)
     if checkpoint.record:
@@ -95,7 +148,14 @@ def _by_name(checkpoint: Checkpoint, like: Model) -> tuple[dict[str, Any], list[
     chosen = choose(checkpoint, None, None)
     stored = dict(zip(chosen.names, chosen.arrays, strict=True))
     copies = {name.removeprefix(checkpoint.root): checkpoint.tensors[name] for name in checkpoint.ties}
-    pairs = match_names(list(params), list(stored | copies))
+
+    def renamed(name: str) -> str:
+        return ".".join(rename.get(part, part) for part in name.split("."))
+
+    partners = match_names(list(map(renamed, params)), list(stored | copies))
+    pairs = {name: partners[renamed(name)] for name in params if renamed(name) in partners}
+    if len(set(pairs.values())) < len(pairs):
+        raise EAICError(f"rename={dict(rename)} gives two of the model's tensors one name.")
     found = {name: (stored | copies)[partner] for name, partner in pairs.items()}
     # Statistics are found by the end of their names. Keeping like's own would silently give another model.
     statistics = [name for name, leaf in state.items() if is_parameter(leaf)]
@@ -103,7 +163,7 @@ def _by_name(checkpoint: Checkpoint, like: Model) -> tuple[dict[str, Any], list[
     home = components(checkpoint.root + next(iter(pairs.values()), ""))
     homes = [f".{'.'.join(home[:depth])}." for depth in range(1, len(home))]
     for name in statistics:
-        ending = name.removeprefix(_STATE[:-1]).removeprefix(".variables")
+        ending = renamed(name.removeprefix(_STATE[:-1]).removeprefix(".variables"))
         closeness = {
             other: sum(other.startswith(start) for start in homes) for other in others if other.endswith(ending)
         }
@@ -124,26 +184,54 @@ def _penalty(path: Any, described: Any, like: Model) -> Any:
         return _PENALTIES[described["kind"]](**described["options"])
 
 
-def load(path: Location, like: Model) -> Model:
-    """A Model with the arrays of a checkpoint, and the forward and the family of `like`.
+def _loaded(checkpoint: Checkpoint, like: Model, rename: Mapping[str, str]) -> Model:
+    if (family := checkpoint.record.get("family", like.family.label)) != like.family.label:
+        raise EAICError(f"{checkpoint.label} holds a {family} model, but like= is {like.family.label}.")
+    found, lacking, spare = _by_name(checkpoint, like, rename)
+    if lacking or spare:
+        causes = [f"it lacks {some_of(lacking)}"] * bool(lacking) + [f"like= lacks {some_of(spare)}"] * bool(spare)
+        fix = " If only the names differ, give rename=." * bool(lacking and spare and not checkpoint.record)
+        raise EAICError(f"{checkpoint.label} doesn't fit like=: {', and '.join(causes)}.{fix}")
+    return like.replace(
+        params=_filled(like.params, found),
+        state=_filled(like.state, found, _STATE),
+        penalty=_penalty(checkpoint.label, checkpoint.record.get("penalty"), like),
+    )
+
+
+def _loaded_together(checkpoint: Checkpoint, like: Any) -> Mapping[str, Model]:
+    records, models, tensors = checkpoint.record["members"], {}, defaultdict(dict)
+    for key, tensor in checkpoint.tensors.items():
+        number, _, name = key.partition("/")
+        tensors[number][name] = tensor
+    with reading(checkpoint.label, "saved Models"):
+        for number, record in enumerate(records):
+            if isinstance(like, Mapping) and record["name"] not in like:
+                raise EAICError(f"{checkpoint.label} holds {record['name']!r}, which like= lacks.")
+            with concerning(f"Model {record['name']!r}"):
+                own = _usable(like[record["name"]] if isinstance(like, Mapping) else like)
+                model = _loaded(Checkpoint(checkpoint.label, tensors[str(number)], {}, record=record), own, {})
+            models[record["name"]] = model.replace(diverged=bool(record["diverged"]))
+        return Population.from_records(models, records) if "history" in records[0] else models
+
+
+def load(path: Location, like: Model | Mapping[str, Model], *, rename: Mapping[str, str] | None = None) -> Any:
+    """What `save` was given: Models with the arrays of a checkpoint, and the forward and the family of `like`.
 
     Args:
         path: A file from `save`, which also gives back a built-in penalty. Or any checkpoint that `audit` reads,
             if its tensors have like's names and shapes.
-        like: A Model of the same architecture. It is not changed.
+        like: A Model of the same architecture. Only its shapes matter, so it may come from `nnx.eval_shape`. For a
+            file of models that differ, one for each name.
+        rename: For another library's checkpoint: parts of like's names, such as "kernel", to the file's, such as
+            "weight". Nothing is transposed.
     """
     if not is_location(path):
         raise EAICError(f"load needs the path of a checkpoint, but got a {type(path).__name__}.")
-    like = as_model(like.replace(diverged=False) if isinstance(like, Model) else like)
+    like = like if isinstance(like, Mapping) else _usable(like)
+    if not isinstance(rename, Mapping | None):
+        raise EAICError(f"rename must be a mapping, such as {{'kernel': 'weight'}}, but is {rename!r}.")
     checkpoint = checkpoints_of(path)[-1]()
-    if (family := checkpoint.record.get("family", like.family.label)) != like.family.label:
-        raise EAICError(f"{checkpoint.label} holds a {family} model, but like= is {like.family.label}.")
-    found, lacking, spare = _by_name(checkpoint, like)
-    if lacking or spare:
-        causes = [f"it lacks {some_of(lacking)}"] * bool(lacking) + [f"like= lacks {some_of(spare)}"] * bool(spare)
-        raise EAICError(f"{checkpoint.label} doesn't fit like=: {', and '.join(causes)}.")
-    return like.replace(
-        params=_filled(like.params, found),
-        state=_filled(like.state, found, _STATE),
-        penalty=_penalty(path, checkpoint.record.get("penalty"), like),
-    )
+    if "members" in checkpoint.record:
+        return _loaded_together(checkpoint, like)
+    return _loaded(checkpoint, _usable(like), rename or {})

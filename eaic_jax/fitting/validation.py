@@ -10,11 +10,12 @@ from eaic_jax.core.batch import Batch
 from eaic_jax.core.data import Data, as_data
 from eaic_jax.core.display import read_only
 from eaic_jax.core.errors import EAICError, concerning
+from eaic_jax.core.files import Location
 from eaic_jax.core.model import Model
 from eaic_jax.core.progress import progress
 from eaic_jax.fitting.folds import make_folds
 from eaic_jax.fitting.members import MOST_MEMBERS, make_entries
-from eaic_jax.fitting.training import Settings, train_entries
+from eaic_jax.fitting.trainer import Settings, train_entries
 from eaic_jax.fitting.validation_results import CrossValidation
 from eaic_jax.likelihood.evaluation import Evaluator
 from eaic_jax.likelihood.held_out import HeldOut
@@ -69,6 +70,7 @@ def cross_validate(
     r: float | None = None,
     h: float | None = None,
     group_size: int | None = None,
+    checkpoint: Location | None = None,
 ) -> CrossValidation:
     """Train each penalty and seed without each fold, and score it on that fold.
 
@@ -80,7 +82,7 @@ def cross_validate(
 
     The other arguments are as for `train`.
     """
-    data, settings = as_data(data), Settings.checked(optimizer, epochs, batch_size, r, h, group_size)
+    data, settings = as_data(data), Settings.checked(optimizer, epochs, batch_size, r, h, group_size, checkpoint)
     if data.in_memory is None:
         raise EAICError("A loader's rows have no fixed places, so they can't be split. Give eaic.Data(x, y).")
     entries = make_entries(make_model, penalties, seeds)

@@ -11,7 +11,7 @@ import numpy as np
 
 from eaic_jax.adapters.linear import SparseRows
 from eaic_jax.core.batch import Batch
-from eaic_jax.core.devices import devices_of, host_device
+from eaic_jax.core.devices import default_device, host_device
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.family import Family
 from eaic_jax.core.shapes import next_power_of_two
@@ -36,7 +36,7 @@ class Design:
         self.family, self.batch, self.width, self.intercept, self.classes = family, batch, width, intercept, classes
         self.shape = (width + 1, classes or 1)
         self.is_sparse = isinstance(batch.x, SparseRows)
-        device = devices_of(())[0]
+        device = default_device()
         self._device = host_device() if device.platform == "tpu" else device  # A TPU has no float64.
         small = not self.is_sparse and batch.rows * width <= _SMALL
         self._padding = max(next_power_of_two(width), 16) - width if small else 0
@@ -66,14 +66,14 @@ class Design:
         def place(start: int) -> Chunk:
             x = jax.tree.map(lambda array: cut(start, array, self._padding), self.batch.x)
             response = jax.tree.map(lambda a: cut(start, a).astype(np.float64, copy=False), self.batch._replace(x=None))
-            with jax.enable_x64(True):
+            with jax.enable_x64(True), jax.set_mesh(None):
                 return jax.device_put(Chunk(x, response, -(-min(size, rows - start) // block)), self._device)
 
         return list(in_threads(place, range(0, rows, size)))
 
     def _each(self, work: Callable[..., Any], *more: Sequence[Any]) -> Any:
         def run(arguments: Any) -> Any:
-            with jax.enable_x64(True):
+            with jax.enable_x64(True), jax.set_mesh(None):
                 return work(*arguments)
 
         return in_threads(run, zip(self.chunks, *more, strict=True))

@@ -68,7 +68,7 @@ def baseline_loss(evaluator: Evaluator) -> float:
         return float(-seen @ np.log(seen / seen.sum()))
 
     batch = _joined(family, batches)
-    with jax.enable_x64(True), jax.default_device(host_device()):
+    with jax.enable_x64(True), jax.default_device(host_device()), jax.set_mesh(None):
         start = _start(family, batch, classes)
 
         def objective(constant: np.ndarray) -> tuple[float, np.ndarray]:

@@ -10,6 +10,7 @@ import numpy as np
 from eaic_jax.core.batch import Batch, refuse, take_rows
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.family import Family
+from eaic_jax.core.meshes import to_host
 from eaic_jax.likelihood.terms import given_trials
 
 _PROBED_ROWS = 256
@@ -32,7 +33,7 @@ def check_inputs(batch: Batch, first_row: int) -> None:
     live = np.zeros(batch.rows, bool)
     live[batch.live_rows()] = True
     for path, leaf in jax.tree.leaves_with_path(batch.x):
-        values = np.asarray(leaf)
+        values = to_host(leaf)
         bad = ~np.isfinite(values) & live.reshape(-1, *[1] * (values.ndim - 1))
         problem = "so the model's output is NaN or infinite. Fill it in, or drop that row."
         refuse(bad, "x" + jax.tree_util.keystr(path), values, problem, first_row)

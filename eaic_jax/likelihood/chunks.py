@@ -15,6 +15,7 @@ from eaic_jax.core.batch import Batch, join, layout, numbered
 from eaic_jax.core.data import Data
 from eaic_jax.core.errors import EAICError, running_users_code
 from eaic_jax.core.model import Model
+from eaic_jax.core.placement import Placement
 from eaic_jax.core.shapes import next_power_of_two
 from eaic_jax.core.tracing import equations, intermediates, with_rows
 from eaic_jax.likelihood import kernels
@@ -100,9 +101,9 @@ def _padded(batch: Batch, start: int, size: int) -> Batch:
 
 
 class Chunker:
-    def __init__(self, model: Model, data: Data, batch_size: int | None, on_cpu: bool) -> None:
+    def __init__(self, model: Model, data: Data, batch_size: int | None, placement: Placement) -> None:
         self._model, self._data, self._batch_size = model, data, batch_size
-        self._float64 = model.is_float64
+        self._running, self._shares, on_cpu = placement.running, placement.shares, placement.on_cpu
         size = sum(np.size(leaf) for leaf in jax.tree.leaves(model.params))
         # Each chunk reads every weight, so a large model needs large chunks.
         self._budget = max(_CPU_VALUES if on_cpu else _ACCELERATOR_VALUES, size // 4)
@@ -118,7 +119,7 @@ class Chunker:
 
     def _jaxpr(self, batch: Batch) -> Any:
         """The model's program for some number of rows like these."""
-        with jax.enable_x64(self._float64):
+        with self._running():
             return _trace(self._model, with_rows(self._stand_in(batch).x, self._batch_size or _PROBE_ROWS)).jaxpr
 
     def may_loop(self, batch: Batch) -> bool:
@@ -170,7 +171,8 @@ class Chunker:
         key = layout(batch), batch.rows
         if key not in self._plans:
             size = self._size(batch)
-            with jax.enable_x64(self._float64):
+            size += -size % self._shares if self.splits else 0  # So that a mesh can split the rows.
+            with self._running():
                 self._plans[key] = size, eta_shape(self._model, self._stand_in(batch), size)
         return self._plans[key]
 
@@ -184,6 +186,6 @@ class Chunker:
                 for start in range(0, batch.rows, size):
                     padded = _padded(batch, start, size)
                     if padded.weights.any():
-                        with jax.enable_x64(self._float64):
+                        with self._running():
                             padded = padded._replace(x=in_models_precision(self._model, padded.x))
                         yield Chunk(padded, first_row + start, min(size, batch.rows - start), shape)

@@ -1,7 +1,8 @@
 """Passes of a model, or of variants of it, over data."""
 
+import functools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -10,11 +11,13 @@ import numpy as np
 
 from eaic_jax.core.batch import Batch, take_rows
 from eaic_jax.core.data import Data
-from eaic_jax.core.devices import devices_of, host_device
+from eaic_jax.core.devices import on_host
 from eaic_jax.core.errors import running_users_code, whole_number
+from eaic_jax.core.meshes import to_host
 from eaic_jax.core.model import Model
+from eaic_jax.core.placement import Placement
 from eaic_jax.core.progress import progress
-from eaic_jax.core.threads import cores, in_threads
+from eaic_jax.core.threads import in_threads
 from eaic_jax.likelihood import checks, kernels
 from eaic_jax.likelihood.chunks import Chunk, Chunker
 from eaic_jax.likelihood.fit import Fit
@@ -45,46 +48,55 @@ class Totals(NamedTuple):
     """Of a coupled family. Otherwise the loss tells it."""
 
 
-class _Placed(NamedTuple):
-    chunk: Chunk
-    x: Any
-    response: Batch
+class _Placed:
+    """A chunk, which goes to each lane's device when it is first needed there."""
+
+    def __init__(self, chunk: Chunk, placement: Placement) -> None:
+        self.chunk = chunk
+        self.x = functools.cache(lambda lane: placement.put_rows(chunk.batch.x, lane))
+        response = chunk.batch._replace(x=None)
+        stays = _lacks_float64(placement)
+        self.response = functools.cache(lambda lane: response if stays else placement.put_rows(response, lane, True))
+
+
+def _lacks_float64(placement: Placement) -> bool:
+    return placement.devices[0].platform == "tpu"
 
 
 class Evaluator:
     """One model on one data set. Totals are kept in float64 and added in a fixed order, so they repeat."""
 
-    def __init__(self, model: Model, data: Data, batch_size: int | None = None, measured: bool = False) -> None:
-        devices = devices_of((model.params, model.state))
-        self._device = devices[0] if len(devices) == 1 else None
-        self.on_cpu = on_cpu = devices[0].platform == "cpu"
-        # Programs that span devices can deadlock if two threads launch them in different orders.
-        self.threads = 1 if self._device is None else cores() if on_cpu else 2
-        self._float64_device = host_device() if devices[0].platform == "tpu" else None
-        self._float64 = model.is_float64
-        self._most_stacked = 2**21 if on_cpu else 2**24
+    def __init__(
+        self,
+        model: Model,
+        data: Data,
+        batch_size: int | None = None,
+        measured: bool = False,
+        placement: Placement | None = None,
+    ) -> None:
+        self.placement = placement = placement or Placement(model, data)
+        self._most_stacked = 2**21 if placement.on_cpu else 2**24
         self._measured = measured
         self._kept: list[_Placed] | None = None
         self.data = data
-        self.model = model.replace(params=self.place(model.params), state=self.place(model.state))
+        self._arrays = functools.cache(functools.partial(placement.put, (model.params, model.state)))
+        self.model = model.replace(params=self._arrays(0)[0], state=self._arrays(0)[1])
         batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
-        self.chunks = Chunker(self.model, data, batch_size, on_cpu)
+        self.chunks = Chunker(self.model, data, batch_size, placement)
+        placement.require_same(data)
 
-    def place(self, tree: Any) -> Any:
-        with jax.enable_x64(self._float64):
-            return jax.device_put(tree, self._device) if self._device else tree
+    def on(self, data: Data, batch_size: int | None, measured: bool = False) -> "Evaluator":
+        """The same model on other data."""
+        return Evaluator(self.model, data, batch_size, measured, None if data.mesh else self.placement)
 
     def _placed(self) -> Generator[_Placed, None, None]:
         if self._kept is not None:
             yield from self._kept
             return
         with closing(self.chunks()) as chunks:
-            for chunk in chunks:
-                response = chunk.batch._replace(x=None)
-                if self._device:
-                    with jax.enable_x64(True):
-                        response = jax.device_put(response, self._float64_device or self._device)
-                yield _Placed(chunk, self.place(chunk.batch.x), response)
+            yield from (_Placed(chunk, self.placement) for chunk in chunks)
+        if not self.data.in_memory:
+            self.placement.require_same(self.data)
 
     def keep_chunks(self) -> None:
         """Hold a modest data set on the device, for the passes to come."""
@@ -92,22 +104,27 @@ class Evaluator:
         if batch and batch.nbytes <= _MOST_KEPT_BYTES:
             self._kept = list(self._placed())
 
-    def _output(self, x: Any, seed: int = 0) -> jax.Array:
-        with jax.enable_x64(self._float64):
-            return kernels.output(self.model.forward, self.model.params, self.model.state, x, np.int32(seed))
+    def _output(self, x: Any, lane: int, seed: int = 0) -> jax.Array:
+        with self.placement.running():
+            return kernels.output(self.model.forward, *self._arrays(lane), x, np.int32(seed))
 
-    def _sums(self, outputs: jax.Array, count: int, placed: _Placed) -> kernels.Sums:
-        if self._float64_device:  # A TPU has no float64.
-            outputs = jax.device_put(outputs, self._float64_device)
-        with jax.enable_x64(True), running_users_code(f"The {self.model.family.name} family"):
-            return kernels.sums(self.model.family, self._measured, outputs, np.int32(count), placed.response)
+    def _in_float64(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
+        """A kernel's result, on the host. A TPU has no float64, so there it also runs on the host."""
+        with running_users_code(f"The {self.model.family.name} family"), self.placement.running(float64=True):
+            if _lacks_float64(self.placement):
+                return on_host(kernel, *jax.tree.map(to_host, arguments))
+            found = kernel(*arguments)
+            return jax.tree.map(to_host, found) if self.placement.shared else jax.device_get(found)
+
+    def _sums(self, outputs: jax.Array, count: int, response: Batch) -> kernels.Sums:
+        return kernels.sums(self.model.family, self._measured, outputs, np.int32(count), response)
 
     def _check(self, chunk: Chunk, output: jax.Array, row_loss: np.ndarray, first: bool) -> None:
         def eta_of(output: jax.Array, rows: np.ndarray) -> np.ndarray:
             # From an accelerator, fetch only those rows.
-            with jax.enable_x64(True):
-                whole = np.asarray(output) if self.on_cpu else output
-                values = np.asarray(take_rows(whole.reshape(chunk.eta_shape), rows))
+            with self.placement.running(float64=True):
+                whole = np.asarray(output) if self.placement.on_cpu and not self.placement.mesh else output
+                values = to_host(take_rows(whole.reshape(chunk.eta_shape), rows))
             return values.astype(np.promote_types(values.dtype, np.float32), copy=False)
 
         family, batch = self.model.family, chunk.batch
@@ -123,7 +140,7 @@ class Evaluator:
                 checks.check_logits(eta[:256])
 
             def run(x: Any, seed: int) -> np.ndarray:
-                return eta_of(self._output(self.place(x), seed), rows)[live]
+                return eta_of(self._output(self.placement.put_rows(x), 0, seed), rows)[live]
 
             checks.check_evaluation_mode(run, batch, rows if self.chunks.splits else None, eta)
 
@@ -146,12 +163,13 @@ class Evaluator:
 
         def evaluate(job: tuple[int, _Placed]) -> Any:
             number, placed = job
-            output = self._output(placed.x)
-            sums = self._sums(output, 1, placed)
-            with jax.enable_x64(True):
-                (row_loss, totals), (fixed, precisions) = jax.device_get(
-                    (sums, kernels.data_sums(family, placed.response))
-                )
+            lane = number % self.placement.lanes
+            output, response = self._output(placed.x(lane), lane), placed.response(lane)
+            (row_loss, totals), (fixed, precisions) = self._in_float64(
+                lambda output, response: (self._sums(output, 1, response), kernels.data_sums(family, response)),
+                output,
+                response,
+            )
             self._check(placed.chunk, output, row_loss[0], number == 0)
             live = np.flatnonzero(fixed[1])
             by_row = np.vstack([placed.chunk.first_row + live, row_loss[0, live], fixed[:, live]])
@@ -161,13 +179,15 @@ class Evaluator:
 
         totals, parts, spreads, chunks, outputs, epsilon = np.zeros(2), [], [], [], [], 0.0
         with progress("Scoring", self.data.rows) as advance:
-            for chunk, output, more, by_row, spread in in_threads(evaluate, enumerate(self._placed()), self.threads):
+            for chunk, output, more, by_row, spread in in_threads(
+                evaluate, enumerate(self._placed()), self.placement.threads
+            ):
                 totals += more
                 parts.append(by_row)
                 spreads.append(spread)
                 if family.coupled:
                     chunks.append(chunk)
-                    outputs.append(np.asarray(output))
+                    outputs.append(to_host(output))
                 epsilon = _ROUNDING_64 if output.dtype == np.float64 else _ROUNDING_32
                 advance(chunk.rows)
         rows, row_loss, constant, n, spread_out, amount, precision = np.hstack(parts)
@@ -226,26 +246,32 @@ class Evaluator:
                     stack = min(self._most_stacked // math.prod(placed.chunk.eta_shape) or 1, MOST_VARIANTS_PER_CALL)
                     stack = stack if self.chunks.may_loop(placed.chunk.batch) else 1
                     stack = stack if variants.ranks is None else len(variants.ranks) + 1
-                    calls = max(math.ceil(len(alive) / stack), self.threads * placed.chunk.rows // self.data.rows)
+                    calls = max(
+                        math.ceil(len(alive) / stack), self.placement.threads * placed.chunk.rows // self.data.rows
+                    )
                     yield from ((placed, some, stack) for some in np.array_split(alive, min(calls, len(alive))))
 
-        def evaluate(job: tuple[_Placed, np.ndarray, int]) -> tuple[np.ndarray, Any, Chunk, Any]:
-            placed, some, stack = job
-            model, settings = self.model, variants.settings[np.resize(some, stack)]
-            with jax.enable_x64(self._float64):
+        shared = functools.cache(functools.partial(self.placement.put, (variants.shared, variants.ranks)))
+
+        def evaluate(number_and_job: tuple[int, Any]) -> tuple[np.ndarray, Any, Chunk, Any]:
+            number, (placed, some, stack) = number_and_job
+            lane, forward = number % self.placement.lanes, self.model.forward
+            given, settings = (*self._arrays(lane), placed.x(lane)), variants.settings[np.resize(some, stack)]
+            with self.placement.running():
                 if variants.ranks is None:
-                    edit = (variants.edit, model.params, model.state, placed.x, variants.shared)
-                    outputs = kernels.edited_outputs(model.forward, *edit, settings, np.int32(len(some)))
+                    edit = shared(lane)[0], settings, np.int32(len(some))
+                    outputs = kernels.edited_outputs(forward, variants.edit, *given, *edit)
                 else:
-                    nested = (model.params, model.state, placed.x, variants.ranks, settings[:, 0])
-                    outputs = kernels.nested_outputs(model.forward, *nested)
-            sums = np.asarray(self._sums(outputs, len(some), placed).totals)[: len(some)]
-            return some, sums, placed.chunk.without_x(), None if kept is None else np.asarray(outputs)
+                    outputs = kernels.nested_outputs(forward, *given, shared(lane)[1], settings[:, 0])
+            given = outputs, placed.response(lane)
+            sums = self._in_float64(lambda *both: self._sums(both[0], len(some), both[1]).totals, *given)[: len(some)]
+            return some, sums, placed.chunk.without_x(), None if kept is None else to_host(outputs)
 
         # Whatever is under way when a variant is dropped was for nothing.
-        ahead = self.threads if np.isfinite(ceilings).any() else 0
+        ahead = self.placement.threads if np.isfinite(ceilings).any() else 0
         with progress("Sweeping", self.data.rows * len(totals)) as advance:
-            for some, more, chunk, outputs in in_threads(evaluate, jobs() if len(totals) else (), self.threads, ahead):
+            numbered = enumerate(jobs() if len(totals) else ())
+            for some, more, chunk, outputs in in_threads(evaluate, numbered, self.placement.threads, ahead):
                 totals[some] += more
                 for place, variant in enumerate(some) if kept else ():
                     kept[variant].append((chunk, outputs[place]))  # pyright: ignore[reportOptionalSubscript]

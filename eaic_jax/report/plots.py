@@ -84,22 +84,26 @@ def _score(score: Score) -> Figure:
 
 
 def _sweep(sweep: Sweep) -> Figure:
-    held_out = next((name for name in ("accuracy", "mse", "loss") if getattr(sweep, f"test_{name}") is not None), None)
-    figure, panels = make_panels(2 + bool(held_out), f"Threshold sweep, k = {sweep.k:,} and n = {sweep.n:,}")
+    fields = {"test_accuracy": "held-out accuracy", "test_mse": "held-out mean squared error"}
+    fields |= {"test_loss": "held-out loss", "perplexity": "perplexity"}
+    third = next((name for name in fields if getattr(sweep, name) is not None), None)
+    figure, panels = make_panels(2 + bool(third), f"Threshold sweep, k = {sweep.k:,} and n = {sweep.n:,}")
     x, name = _threshold_axis(sweep)
     draw_curve(panels[0], x, sweep.k_eff)
     panels[0].set(ylabel="k_eff, the parameters kept")
     draw_curve(panels[1], x, sweep.eaic, label="EAIC, likelihood fixed", color="grey", linestyle="--")
     panels[1].set(ylabel="criterion (lower is better)")
-    if held_out:
-        draw_curve(panels[2], x, getattr(sweep, f"test_{held_out}"))
-        panels[2].set(ylabel=f"held-out {held_out.replace('mse', 'mean squared error')}")
+    if third:
+        draw_curve(panels[2], x, getattr(sweep, third))
+        panels[2].set(ylabel=fields[third])
     if sweep.safe and sweep.lowest:
         draw_curve(panels[1], x, sweep.pruned_eaic, label="pruned EAIC")
         least = min(sweep.safe.k_eff, sweep.lowest.k_eff)
         _zoom(panels[1], sweep, least, sweep.eaic, sweep.pruned_eaic)
-        if held_out:
-            _zoom(panels[2], sweep, least, getattr(sweep, f"test_{held_out}"))
+        if third == "perplexity":
+            panels[2].set_yscale("log")
+        elif third:
+            _zoom(panels[2], sweep, least, getattr(sweep, third))
         for pick, row, colour, dashes in (("safe", sweep.safe, _SAFE, "-"), ("lowest", sweep.lowest, _LOWEST, ":")):
             for axes in panels:
                 label = f"{pick}: k_eff = {row.k_eff:,}" if axes is panels[1] else None

@@ -106,7 +106,7 @@ class Curve:
     def _variants(self) -> Variants:
         thresholds = self.points.rule.thresholds[:, self._first_points]
         variants = make_variants(self._tensors.positions, self._tensors.arrays, self._own, thresholds)
-        shared = self.evaluator.place(variants.shared)
+        shared = self.evaluator.placement.put(variants.shared)
         batch, arrays = self.evaluator.data.in_memory, self._tensors.arrays
         dense = self.model.forward.is_linear and batch is not None and isinstance(batch.x, np.ndarray)
         nested = dense and self._tensors.names == ["slopes"] and (arrays[0].ndim, arrays[0].dtype) == (1, np.float64)

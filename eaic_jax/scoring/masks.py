@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from eaic_jax.core.meshes import to_host
 from eaic_jax.counting.bits import magnitude_bits
 from eaic_jax.counting.limits import limit_bits
 from eaic_jax.likelihood.evaluation import Variants
@@ -40,7 +41,7 @@ def make_variants(positions: Sequence[int], arrays: Sequence[Any], own: bool, th
         if array.dtype == np.float64:
             # The model may run without 64-bit types, so compare ranks among the thresholds instead.
             ascending = np.sort(row)
-            measures[position] = np.asarray(np.searchsorted(ascending, np.abs(np.asarray(array))), np.int32)
+            measures[position] = np.asarray(np.searchsorted(ascending, np.abs(to_host(array))), np.int32)
             limits.append(np.searchsorted(ascending, row))
         else:
             measures[position] = None if own else array

@@ -72,7 +72,7 @@ def _pruned(model: Model, rule: Rule) -> tuple[Model, int]:
     arrays = rule.importance or [leaves[position] for position in rule.positions]
     _, measures, limits, _ = make_variants(rule.positions, arrays, not rule.importance, rule.thresholds[:, None])
     kept = 0
-    with jax.enable_x64(True):  # For float64 leaves, and for counts past 2^31.
+    with jax.enable_x64(True), jax.set_mesh(None):  # For float64 leaves, and for counts past 2^31.
         for position, (leaf, count) in _apply(leaves, measures, limits[0]).items():
             was = given[position]
             given[position] = (

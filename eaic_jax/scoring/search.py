@@ -45,7 +45,7 @@ class _Search:
         if len(order) < 3 * size:
             return None
         rows = self.curve.fit.rows[order[: max(len(order) // share // size, 1) * size]]
-        sample = Evaluator(evaluator.model, Data(*batch.take(rows)), size)
+        sample = evaluator.on(Data(*batch.take(rows)), size)
         sample.keep_chunks()
         return sample
 

@@ -24,6 +24,8 @@ class Sweep(Result):
     sigma: float
     pruned_log_likelihood: np.ndarray | None
     zero_residual: bool
+    perplexity: np.ndarray | None
+    """After pruning, for a categorical model of sequences."""
     _points: Points
     _values: np.ndarray
     _empty: np.ndarray
@@ -117,7 +119,7 @@ class Sweep(Result):
         return tuple(notes)
 
     def _columns(self) -> dict[str, Any]:
-        names = ("r", "h", "k_eff", "eaic", "pruned_log_likelihood", "pruned_eaic")
+        names = ("r", "h", "k_eff", "eaic", "pruned_log_likelihood", "perplexity", "pruned_eaic")
         columns = {name: getattr(self, name) for name in names} | self._held_out
         if self._lowest is not None:
             picks = (("safe", self._safe), ("lowest", self._lowest))

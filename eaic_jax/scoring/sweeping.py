@@ -10,7 +10,6 @@ from eaic_jax.core.display import read_only
 from eaic_jax.core.errors import EAICError, concerning
 from eaic_jax.core.model import Model
 from eaic_jax.core.progress import progress
-from eaic_jax.likelihood.evaluation import Evaluator
 from eaic_jax.scoring.curve import Curve, Options
 from eaic_jax.scoring.sweep_results import Sweep, Sweeps
 from eaic_jax.scoring.thresholding import Importance
@@ -20,15 +19,18 @@ from eaic_jax.tensors.selection import Patterns
 def _sweep(model: Model, data: Data, options: Options, prune: bool, test: Data | None) -> Sweep:
     curve = Curve(model, data, options, many_passes=prune)
     fit = curve.fit
-    pruned = safe = lowest = None
+    pruned = perplexity = safe = lowest = None
     held_out, unpruned_held_out = {}, {}
     if prune:
         loss, _, dispersions = curve.totals(curve.evaluator, fit)
         pruned = read_only(fit.log_likelihood(loss, dispersions))
         safe, lowest = curve.safe_point(pruned), curve.lowest_point(pruned)
+        if fit.family.labels and fit.n > len(fit.rows):
+            with np.errstate(over="ignore"):
+                perplexity = read_only(np.exp(-pruned / fit.amount))
         if test is not None:
             with concerning("The test data"):
-                evaluator = Evaluator(curve.evaluator.model, test, options.batch_size, measured=True)
+                evaluator = curve.evaluator.on(test, options.batch_size, measured=True)
                 test_fit = evaluator.fit(fit.coupled_dispersion)
                 columns = test_fit.held_out(*curve.totals(evaluator, test_fit, dispersions)[:2], dispersions)
             held_out = {name: read_only(np.array(values)) for name, values in columns.items()}
@@ -39,6 +41,7 @@ def _sweep(model: Model, data: Data, options: Options, prune: bool, test: Data |
         sigma=curve.sigma,
         pruned_log_likelihood=pruned,
         zero_residual=fit.zero_residual,
+        perplexity=perplexity,
         _points=curve.points,
         _values=curve.values,
         _empty=curve.points.k_eff == curve.points.rule.unpruned,

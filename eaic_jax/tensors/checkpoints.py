@@ -15,7 +15,8 @@ from eaic_jax.tensors.stored import as_stored
 
 OWN_KEY = "eaic_jax"
 """The entry that `save` adds to a safetensors file's metadata."""
-OWN_VERSION = 1
+OWN_VERSION = 2
+"""A file of one Model has version 1, and a file of several has 2."""
 
 
 @dataclasses.dataclass
@@ -51,6 +52,8 @@ def _own_record(path: Path, text: str) -> dict[str, Any]:
             raise EAICError(
                 f"{path} has format version {record['version']}, from a newer eaic_jax. Upgrade to read it."
             )
+        if "members" in record:
+            return record | {"state": [], "dispersions": 0, "members": list(map(dict, record["members"]))}
         return record | {"state": list(map(str, record["state"])), "dispersions": int(record["dispersions"])}
 
 

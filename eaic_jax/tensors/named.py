@@ -37,10 +37,6 @@ def is_parameter(leaf: Any) -> bool:
     return _is_float_type(dtype) if isinstance(dtype, np.dtype) else isinstance(leaf, float)
 
 
-def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _not_floats(name: str, leaf: Any) -> str:
     """The reason to pass over a leaf. An array that may hold parameters is refused instead."""
     if isinstance(leaf, jax.Array | np.ndarray | np.generic | complex):

@@ -77,6 +77,8 @@ def _chosen(checkpoint: Checkpoint, include: Patterns, exclude: Patterns) -> lis
 
 
 def choose(checkpoint: Checkpoint, include: Patterns, exclude: Patterns) -> Tensors:
+    if "members" in checkpoint.record:
+        raise EAICError(f"{checkpoint.label} holds several models. Load it with eaic.load, and give one of them.")
     label, marks = checkpoint.label, _chosen(checkpoint, include, exclude)
     kept = {name: tensor for (name, tensor), mark in zip(checkpoint.tensors.items(), marks, strict=True) if mark}
     if quantized := [name for name in checkpoint.quantized if name in kept]:
