@@ -6,9 +6,11 @@ import re
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -126,6 +128,26 @@ def training(folder):
     assert eaic.score(loaded, data).aic == pytest.approx(eaic.score(expected["L1(0.001), seed 2"], data).aic, rel=1e-4)
 
 
+def flax_on_explicit_axes():
+    """Dropout's keys and BatchNorm's statistics, made under the caller's mesh."""
+
+    def history():
+        models = eaic.train(
+            eaic.from_nnx(nets.Regularized(nnx.Rngs(0)), "categorical"), eaic.Data(X, Y), seeds=[0, 1], epochs=1
+        )
+        return models.history["loss"].tolist()
+
+    expected, mesh = history(), make_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        assert history() == pytest.approx(expected, rel=1e-4)
+        assert jax.jit(eaic.ops.k_eff)(split_layers(mesh), 0.25) == oracles.k_eff(LAYERS, 0.25)
+        named = eaic.from_function(
+            lambda p, x: jnp.dot(x, p, out_sharding=P(None, "units")), on(mesh, LAYERS[0][0]), "categorical"
+        )
+        with pytest.raises(eaic.EAICError, match="Drop out_sharding="):
+            eaic.score(named, eaic.Data(X, Y))
+
+
 def lanes():
     from eaic_jax.fitting import steps
     from eaic_jax.likelihood import kernels
@@ -171,5 +193,5 @@ def main(check, folder):
     if check == "death":
         return death()
     counts(), sweeps(), training(Path(folder))
-    disagreement() if jax.process_count() > 1 else lanes()
+    (flax_on_explicit_axes(), disagreement()) if jax.process_count() > 1 else lanes()
     print("passed")

@@ -11,7 +11,16 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/training.md", "docs/checkpoints.md", "docs/glms.md", "docs/choosing.md"]
+    "page",
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/training.md",
+        "docs/checkpoints.md",
+        "docs/glms.md",
+        "docs/choosing.md",
+        "docs/scale.md",
+    ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

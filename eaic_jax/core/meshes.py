@@ -38,10 +38,11 @@ def to_host(array: Any) -> np.ndarray:
 
 def put(leaf: Any, sharding: Any) -> jax.Array:
     """`device_put`, without its check that every process gives the same values, which would send them all."""
+    if is_key(leaf) and not sharding.is_fully_addressable:
+        with jax.set_mesh(None):
+            return jax.random.wrap_key_data(put(jax.random.key_data(leaf), sharding), impl=jax.random.key_impl(leaf))
     if sharding.is_fully_addressable or (isinstance(leaf, jax.Array) and not leaf.is_fully_addressable):
         return jax.device_put(leaf, sharding)
-    if is_key(leaf):
-        return jax.random.wrap_key_data(put(jax.random.key_data(leaf), sharding), impl=jax.random.key_impl(leaf))
     values = np.asarray(leaf)
     values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype), copy=False)
     return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
@@ -57,6 +58,6 @@ def local(leaf: Any) -> Any:
     """An array that is tied to no device: in NumPy, unless it holds random keys."""
     if not is_key(leaf):
         return to_host(leaf)
-    data = to_host(jax.random.key_data(leaf))
     with jax.set_mesh(None):
+        data = to_host(jax.random.key_data(leaf))
         return jax.random.wrap_key_data(jax.device_put(data), impl=jax.random.key_impl(leaf))

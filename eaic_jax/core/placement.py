@@ -78,6 +78,10 @@ class Placement:
                 return jax.device_put(tree, self.devices[lane])
             return jax.tree.map(lambda leaf: meshes.on_mesh(leaf, mesh), tree)
 
+    def placed(self, model: Model) -> Model:
+        params, state = self.put((model.params, model.state))
+        return model.replace(params=params, state=state)
+
     def put_rows(self, tree: Any, lane: int = 0, float64: bool = False) -> Any:
         if self.mesh is None or len(jax.tree.leaves(tree)[0]) % self.shares:
             return self.put(tree, lane, float64)

@@ -29,7 +29,7 @@ def _exceeding(bits: jax.Array, limits: jax.Array, integer: np.dtype) -> jax.Arr
     if len(limits) <= FEW:
         return jnp.stack([jnp.sum(bits > limit, dtype=integer) for limit in limits])
     order = jnp.argsort(limits)
-    histogram = add_ones(jnp.zeros(len(limits) + 1, integer), jnp.searchsorted(limits[order], bits))
+    histogram = add_ones(jnp.zeros(len(limits) + 1, integer), jnp.searchsorted(limits[order], bits.ravel()))
     return jnp.zeros(len(limits), integer).at[order].set(jnp.cumsum(histogram[:0:-1])[::-1])
 
 
@@ -54,7 +54,7 @@ def k_eff(params: Any, h: Any, *, include: Patterns = None, exclude: Patterns = 
                 "JAX would round these float64 parameters to float32, which changes the count. "
                 "Use eaic.count, convert them yourself, or enable jax_enable_x64."
             )
-        bits = magnitude_bits(jnp.asarray(array)).ravel()
+        bits = magnitude_bits(jnp.asarray(array))
         total += _exceeding(bits, _limits(h, wide_type(array.dtype)).ravel(), integer)
     return total.reshape(h.shape)
 

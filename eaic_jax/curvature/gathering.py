@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from eaic_jax.core.data import Data
 from eaic_jax.core.errors import EAICError
-from eaic_jax.core.meshes import local, mesh_of
+from eaic_jax.core.meshes import local, mesh_of, on_mesh
 from eaic_jax.core.model import Model
 from eaic_jax.likelihood.evaluation import Evaluator
 
@@ -19,8 +20,11 @@ def on_one_device(model: Model, data: Data) -> Evaluator:
     """Sharded data comes a few rows at a time. Every process of a job gets the same, and does all the work."""
     if (size := sum(map(np.size, jax.tree.leaves(model.params)))) > MOST_PARAMETERS:
         raise EAICError(f"Curvature takes up to {MOST_PARAMETERS:,} parameters, but this model has {size:,}.")
-    if mesh_of((model.params, model.state)):
-        model = model.replace(params=jax.tree.map(local, model.params), state=jax.tree.map(local, model.state))
+    if mesh := mesh_of((model.params, model.state)):
+        # The axes keep their names, which the forward may use.
+        alone = Mesh(np.array(mesh.local_devices[:1]).reshape([1] * len(mesh.shape)), mesh.axis_names, mesh.axis_types)
+        params, state = jax.tree.map(lambda leaf: on_mesh(local(leaf), alone), (model.params, model.state))
+        model = model.replace(params=params, state=state)
 
     def batches() -> Iterator[Data]:
         for batch in data.batches():

@@ -12,6 +12,7 @@ from eaic_jax.core.batch import Batch, without_padding
 from eaic_jax.core.data import Data, as_data
 from eaic_jax.core.errors import EAICError, running_users_code, some_of, whole_number
 from eaic_jax.core.family import Family
+from eaic_jax.core.meshes import is_on_mesh
 from eaic_jax.core.model import Forward, Model, as_model
 from eaic_jax.core.progress import progress
 from eaic_jax.curvature.gathering import on_one_device
@@ -67,4 +68,5 @@ def saliency(model: Model, data: Data, *, probes: int = 512) -> Any:
         raise EAICError(
             f"The curvature is NaN or infinite for {some_of(names)}. Look for a root or a log of 0 in the model."
         )
-    return jax.tree.map(lambda leaf: np.asarray(leaf) if leaf.dtype == np.float64 else leaf, found)
+    # A sweep then puts them wherever the model lies.
+    return jax.tree.map(lambda a: np.asarray(a) if a.dtype == np.float64 or is_on_mesh(a) else a, found)

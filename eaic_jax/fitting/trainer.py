@@ -61,9 +61,11 @@ def _digest(value: bytes) -> str:
 
 class _Trainer:
     def __init__(self, entries: dict[str, Entry], data: Data, settings: Settings, fold_of: np.ndarray | None) -> None:
-        self.entries, self.data, self.settings = entries, data, settings
-        first = next(iter(entries.values())).model
-        self.placement = placement = Placement(first, data)
+        self.given, self.data, self.settings = entries, data, settings
+        self.placement = placement = Placement(next(iter(entries.values())).model, data)
+        if placement.mesh:
+            entries = {name: entry._replace(model=placement.placed(entry.model)) for name, entry in entries.items()}
+        self.entries, first = entries, next(iter(entries.values())).model
         self.histories = {name: History(entry.model.family) for name, entry in entries.items()}
         with placement.running():
             check_fit(first, data, placement)
@@ -167,7 +169,7 @@ class _Trainer:
         """The trained arrays go back to where the untrained ones were, while there is room."""
         placement = self.placement
         for name, *trained in zip(group.names, group.params(), group.states(), strict=True):
-            model = self.entries[name].model
+            model = self.given[name].model
             size = sum(leaf.nbytes for leaf in jax.tree.leaves(trained[0]))
             crowded = not placement.on_cpu and size * len(self.entries) > free_memory(placement.devices[0]) // 2
 

@@ -34,7 +34,15 @@ def _shapes(x: Any) -> Any:
 
 def _trace(model: Model, x: Any) -> Any:
     with running_users_code(f"The model, traced with a batch of x = {_shapes(x)},"):
-        return kernels.output.trace(model.forward, model.params, model.state, x, np.int32(0))
+        try:
+            return kernels.output.trace(model.forward, model.params, model.state, x, np.int32(0))
+        except ValueError as error:
+            if "AxisType.Auto" not in str(error):
+                raise
+            raise EAICError(
+                "The model names a mesh's axes as explicit ones, but here the compiler manages them. "
+                "Drop out_sharding=, or use jax.lax.with_sharding_constraint."
+            ) from error
 
 
 def eta_shape(model: Model, batch: Batch, rows: int) -> tuple[int, ...]:

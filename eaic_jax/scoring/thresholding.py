@@ -10,6 +10,7 @@ import numpy as np
 
 from eaic_jax.core.data import Data
 from eaic_jax.core.errors import EAICError
+from eaic_jax.core.meshes import is_on_mesh, put
 from eaic_jax.core.model import Model
 from eaic_jax.counting.counts import count_tensors
 from eaic_jax.counting.grid import DEFAULT_R, Grid
@@ -36,6 +37,7 @@ def signed_importance(importance: Importance, model: Model, data: Data, tensors:
         value = leaves[position] if is_parameter(leaves[position]) else np.asarray(leaves[position], np.float64)
         if np.shape(value) != theta.shape:
             raise EAICError(f"The importance of {name!r} has shape {np.shape(value)}, but needs {theta.shape}.")
+        value = put(value, theta.sharding) if is_on_mesh(theta) else value
         xp: Any = jnp if isinstance(value, jax.Array) else np
         if xp.any(value < 0):
             raise EAICError(f"The importance of {name!r} is negative in places. Return its absolute value.")
