@@ -96,10 +96,39 @@ def test_a_singular_design_and_a_row_that_is_alone():
         assert np.flatnonzero(~np.isfinite(found.pointwise)).tolist() == [3]
         assert (found.log_likelihood, found.standard_error, found.reliable) == (-np.inf, None, False)
         assert "no valid prediction once left out: 1." in str(found)
-    frame = eaic.compare({"alone": fit, "sound": eaic.glm(X, y)}, by="loo").to_frame()
-    assert (frame.index.tolist(), frame["loo"].iloc[1]) == (["sound", "alone"], np.inf)
+    ranked = eaic.compare({"alone": fit, "sound": eaic.glm(X, y)}, by="loo")
+    assert ranked.to_frame()["rank"].isna().to_dict() == {"sound": False, "alone": True}
+    assert ranked.notes[0].startswith("Not ranked, though any may be the best: 'alone'.")
+    for seed in range(4):
+        both = np.column_stack([y, np.random.default_rng(seed).normal(size=80)])
+        theta = np.linalg.lstsq(np.column_stack([x, np.ones(80)]), both)[0]
+        model = eaic.from_function(nets.linear, {"w": theta[:-1], "b": theta[-1]}, "gaussian")
+        assert np.flatnonzero(np.isinf(eaic.loo(model, eaic.Data(x, both)).pointwise)).tolist() == [3]
     with pytest.raises(eaic.EAICError, match="every model has a row with no valid prediction"):
         eaic.compare({"alone": fit}, by="loo")
+
+
+def test_pruned_slopes_do_not_count_but_a_slope_that_is_fitted_at_zero_does():
+    x, y = nets.regression()
+    fit = eaic.glm(x, y)
+    for h, kept in ((0.2, 3), (9, 0)):
+        pruned, refit = eaic.prune(fit.model, h=h), eaic.glm(x[:, :kept], y)
+        assert eaic.degrees_of_freedom(pruned, fit.data).value == pytest.approx(kept + 1, abs=0.01)
+        assert eaic.degrees_of_freedom(pruned, fit.data, prior=eaic.L2(0, include="*")).value == kept + 1
+        assert eaic.loo(pruned, fit.data).loss == pytest.approx(eaic.loo(refit.model, refit.data).loss, abs=1e-3)
+    balanced = eaic.glm(np.array([[-1.0], [1], [-1], [1]]), np.array([1.0, 1, 3, 3]))
+    assert eaic.degrees_of_freedom(balanced.model, balanced.data).value == 2
+
+
+def test_a_loader_that_shuffles():
+    x, y, rng = X / X.std(axis=0), table("paths")["y_poisson"].to_numpy(), np.random.default_rng(0)
+    model = eaic.glm(x, y, "poisson").model
+    loader = eaic.Data.from_batches(lambda: ((x[rows], y[rows]) for rows in np.split(rng.permutation(80), 4)))
+    found, expected = (eaic.loo(model, data) for data in (loader, eaic.Data(x, y)))
+    pairs = [
+        np.stack([each.pointwise, each.training_pointwise])[:, np.argsort(each.pointwise)] for each in (found, expected)
+    ]
+    assert pairs[0] == pytest.approx(pairs[1])
 
 
 def test_past_the_exact_limit(monkeypatch):

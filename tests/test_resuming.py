@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import eaic_jax as eaic
-from eaic_jax.fitting import resuming
+from eaic_jax.fitting import feeds, resuming
 from tests import nets
 
 _, X, Y = nets.teacher(120)
@@ -39,7 +39,7 @@ def assert_same(first, second, within=0):
 
 KILLED = """
 import os, pathlib, signal, sys
-from eaic_jax.fitting import resuming
+from eaic_jax.fitting import feeds, resuming
 from tests.test_resuming import run
 
 def hook(event, arguments):  # At the last moment of the fourth save.
@@ -57,8 +57,8 @@ def test_a_run_that_is_killed_while_saving_resumes_to_the_same_models(tmp_path, 
     (tmp_path / "notes.txt").write_text("mine")
     assert subprocess.run([sys.executable, "-c", KILLED, tmp_path], capture_output=True).returncode == -signal.SIGKILL
     assert sorted(path.name[:10] for path in tmp_path.iterdir()) == ["notes.txt", "save-3", "save-4.orb"]
-    epochs, epoch = [], eaic.fitting.feeds.MemoryFeed.epoch
-    monkeypatch.setattr(eaic.fitting.feeds.MemoryFeed, "epoch", lambda *given: epochs.append(given[2]) or epoch(*given))
+    epochs, epoch = [], feeds.MemoryFeed.epoch
+    monkeypatch.setattr(feeds.MemoryFeed, "epoch", lambda *given: epochs.append(given[2]) or epoch(*given))
     resumed, again = run(checkpoint=tmp_path), run(checkpoint=tmp_path)
     assert epochs == [3, 4, 5]
     assert_same(resumed, run())
@@ -94,6 +94,23 @@ def test_another_run_is_refused_and_nothing_is_lost(saved, changes, message):
     with pytest.raises(eaic.EAICError, match=message):
         run(checkpoint=saved, **changes)
     assert sorted(saved.rglob("*")) == before
+
+
+@pytest.mark.parametrize("change", ["column", "loader", "rate", "sign"])
+def test_small_changes_are_noticed(tmp_path, change):
+    def train(changed):
+        x, y = nets.regression(40, slopes=np.ones(300))
+        x[:, 7] += changed in ("column", "loader")
+        data = eaic.Data.from_batches(lambda: [(x, y)]) if change == "loader" else eaic.Data(x, y)
+        model = eaic.from_function(
+            nets.linear, {"w": x[0] * 0 + (-1 if changed == "sign" else 1), "b": 0.0}, "gaussian"
+        )
+        optimizer = optax.inject_hyperparams(optax.sgd)(1.1e-4 if changed == "rate" else 1e-4)
+        return eaic.train(model, data, optimizer=optimizer, epochs=1, checkpoint=tmp_path)
+
+    assert train(None).history.equals(train(None).history)
+    with pytest.raises(eaic.EAICError, match="the data of" if change in ("column", "loader") else "the first state"):
+        train(change)
 
 
 def test_a_diverged_member_and_folds_carry_over(tmp_path):

@@ -43,15 +43,15 @@ def _row_sums(values: np.ndarray) -> np.ndarray:
     return np.einsum("ij,j->i", _words(values), _mix(np.arange(values.shape[1], dtype=np.uint64)))
 
 
-def _row_digests(batch: Batch, response: np.ndarray) -> np.ndarray:
-    """Of each observed row: its responses, with a sample of its inputs. All of x would take too long to read."""
+def _row_digests(batch: Batch, response: np.ndarray, sampled: bool) -> np.ndarray:
+    """Of each observed row: its responses, with its inputs. A sample of those is quick enough for every pass."""
     counts = (batch.weights > 0).reshape(batch.rows, -1).sum(axis=1)
     live = counts > 0
     digest = np.add.reduceat(response, (np.cumsum(counts) - counts)[live])
     for leaf in jax.tree.leaves((batch.x, batch.offset)):
         with jax.set_mesh(mesh_of(leaf)):
             flat = leaf.reshape(batch.rows, -1)
-            sample = to_host(flat[:, :: flat.shape[1] // _SAMPLED_COLUMNS | 1])
+            sample = to_host(flat[:, :: flat.shape[1] // _SAMPLED_COLUMNS | 1] if sampled else flat)
         blocks = np.array_split(sample, len(sample) // _CACHED_ROWS + 1)
         digest = _mix(digest + np.concatenate(list(in_threads(_row_sums, blocks)))[live])
     return digest
@@ -74,10 +74,10 @@ class Observations:
     order: int = 0
     input_order: int = 0
 
-    def including(self, batch: Batch) -> "Observations":
+    def including(self, batch: Batch, sampled: bool = True) -> "Observations":
         live = batch.weights > 0
         response = _mix(_words(batch.y[live]))
-        rows = _row_digests(batch, response)
+        rows = _row_digests(batch, response, sampled)
         more = Observations(
             n=len(response),
             rows=len(rows),

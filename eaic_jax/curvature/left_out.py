@@ -1,6 +1,5 @@
 """`loo`: how well each row would be predicted by the model trained without it."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -27,12 +26,10 @@ from eaic_jax.likelihood.families import Gaussian
 
 @functools.partial(jax.jit, static_argnums=0)
 def _by_row(family: Family, dispersion: Any, output: jax.Array, response: Batch) -> jax.Array:
-    """Each row's loss, which is infinite where it isn't valid, and its measure."""
-    family = terms.at_dispersion(family, dispersion)
-    eta = terms.predictor(family, output, response)
-    loss = terms.losses(family, eta, response)
-    measure = terms.measures(family, eta, response) if family.metric else jnp.zeros_like(loss)
-    return jnp.stack([jnp.where(jnp.isnan(loss), jnp.inf, loss), measure]).reshape(2, len(output), -1).sum(axis=2)
+    """Each row's log-likelihood, which is minus infinity where it isn't valid, and its measure."""
+    values, eta = terms.pointwise(family, output, response, dispersion), terms.predictor(family, output, response)
+    measures = terms.measures(family, eta, response) if family.metric else jnp.zeros_like(values)
+    return jnp.stack([jnp.where(jnp.isfinite(values), values, -jnp.inf), measures]).reshape(2, len(eta), -1).sum(axis=2)
 
 
 def loo(model: Model, data: Data, *, prior: Penalty | None = None) -> LeaveOneOut:
@@ -64,16 +61,19 @@ def loo(model: Model, data: Data, *, prior: Penalty | None = None) -> LeaveOneOu
     def left_out(piece: Piece) -> tuple[np.ndarray, float, float]:
         output = passes.output(piece)
         moves, leverage, weight = step(piece, output)
-        by_row = passes.in_family(_by_row, output + moves.reshape(output.shape), piece)
+        # Both in one pass, since a loader may shuffle.
+        by_row = np.vstack(
+            [passes.in_family(_by_row, each, piece) for each in (output + moves.reshape(output.shape), output)]
+        )
         return by_row[:, piece.response.live_rows()], leverage, weight
 
     parts, leverages, weights = zip(*passes.map(left_out, passes.pieces(curvature.rows), "Leaving out"), strict=True)
-    (losses, measures), fit, metric = np.hstack(parts), passes.fit, model.family.metric
+    (pointwise, measures, training, _), fit, metric = np.hstack(parts), passes.fit, model.family.metric
     return LeaveOneOut(
         n=fit.n,
-        pointwise=read_only(dataclasses.replace(fit, row_loss=losses).pointwise(passes.dispersion)),
-        metrics={metric: float(measures.sum() / fit.amount)} if metric and np.isfinite(losses).all() else {},
-        training_pointwise=read_only(fit.pointwise(passes.dispersion)),
+        pointwise=read_only(pointwise),
+        metrics={metric: float(measures.sum() / fit.amount)} if metric and np.isfinite(pointwise).all() else {},
+        training_pointwise=read_only(training),
         leverage=float(np.clip(sum(leverages) / (sum(weights) or 1), 0, 1)),
         exact=exact,
         prior=passes.named(precisions),

@@ -11,6 +11,9 @@ from eaic_jax.core.family import Family
 from eaic_jax.likelihood import terms
 from eaic_jax.likelihood.families import Categorical, Linked
 
+_LEAST_SPARE = 1e-8
+"""Of 1 less a row's leverage."""
+
 
 def total_loss(family: Family, output: jax.Array, response: Batch) -> jax.Array:
     return terms.losses(family, terms.predictor(family, output, response), response).sum()
@@ -94,6 +97,7 @@ def left_out_step(reach: jax.Array, gradient: jax.Array, hessian: jax.Array) -> 
     system = jnp.eye(gradient.shape[-1]) - (reach[..., None] * hessian[..., None, :, :]).sum(axis=-2)
     pushed = (reach * gradient[..., None, :]).sum(axis=-1)
     if gradient.shape[-1] == 1:
-        return jnp.where(system[..., 0] > 1e-8, pushed / system[..., 0], jnp.nan)
-    step = jnp.linalg.solve(system, pushed[..., None])[..., 0]
-    return jnp.where(jnp.linalg.det(system)[..., None] > 0, step, jnp.nan)
+        return jnp.where(system[..., 0] > _LEAST_SPARE, pushed / system[..., 0], jnp.nan)
+    inverse = jnp.linalg.inv(system)
+    sound = (jnp.linalg.det(system) > 0) & (jnp.abs(jnp.trace(inverse, axis1=-2, axis2=-1)) < 1 / _LEAST_SPARE)
+    return jnp.where(sound[..., None], (inverse * pushed[..., None, :]).sum(axis=-1), jnp.nan)

@@ -14,6 +14,7 @@ import scipy.optimize
 from eaic_jax.core.devices import on_host
 from eaic_jax.core.errors import EAICError, running_users_code
 from eaic_jax.core.penalty import Penalty
+from eaic_jax.curvature import dense
 from eaic_jax.curvature.dense import Dense
 from eaic_jax.curvature.jacobians import with_tensors
 from eaic_jax.curvature.passes import Passes
@@ -52,9 +53,12 @@ def matched(spectrum: Spectrum) -> np.ndarray:
     return np.exp((low + high)[:, 0] / 2) * [each.max() for each in spectrum.curvatures]
 
 
-def spread(passes: Passes, by_tensor: np.ndarray) -> np.ndarray:
-    prior = np.repeat(by_tensor, [tensor.size for tensor in passes.tensors])
+def _with_zeros_held(passes: Passes, prior: np.ndarray) -> np.ndarray:
     return np.where(passes.joined(passes.tensors) == 0, np.inf, prior)
+
+
+def spread(passes: Passes, by_tensor: np.ndarray) -> np.ndarray:
+    return _with_zeros_held(passes, np.repeat(by_tensor, [tensor.size for tensor in passes.tensors]))
 
 
 def by_tensor(passes: Passes, prior: np.ndarray) -> np.ndarray:
@@ -64,8 +68,10 @@ def by_tensor(passes: Passes, prior: np.ndarray) -> np.ndarray:
     )
 
 
-def _of_penalty(passes: Passes, penalty: Penalty) -> tuple[np.ndarray, np.ndarray] | None:
+def _of_penalty(passes: Passes, penalty: Penalty | None) -> tuple[np.ndarray, np.ndarray] | None:
     """A penalty's prior and its gradient. None if its curvature ties parameters together."""
+    if penalty is None:
+        return np.zeros(passes.k), np.zeros(passes.k)
     theta = passes.joined(passes.tensors).astype(np.float64)
     signs = np.random.default_rng(0).uniform(1, 2, len(theta))
 
@@ -87,16 +93,15 @@ def _of_penalty(passes: Passes, penalty: Penalty) -> tuple[np.ndarray, np.ndarra
 
 
 def given(passes: Passes, penalty: Any) -> np.ndarray | None:
-    """The prior that the caller names, or a GLM's own, which is known to be at its optimum."""
-    if penalty is None and not passes.model.forward.is_linear:
+    """The prior that the caller names. Or a GLM's own, if it is too large for a check that it is at its optimum."""
+    if penalty is None and (dense.fits(passes) or not passes.model.forward.is_linear):
         return None
-    if (penalty := passes.model.penalty if penalty is None else penalty) is None:
-        return np.zeros(passes.k)
-    if not isinstance(penalty, Penalty):
+    penalty = passes.model.penalty if penalty is None else penalty
+    if not isinstance(penalty, Penalty | None):
         raise EAICError(f"prior must be a penalty, such as eaic.L2(1e-3), but is {penalty!r}.")
     if not (found := _of_penalty(passes, penalty)):
         raise EAICError(f"The curvature of {penalty} isn't diagonal, so it can't be the prior. Leave prior= out.")
-    return found[0]
+    return _with_zeros_held(passes, found[0])
 
 
 def _elastic_net(theta: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -110,13 +115,16 @@ def _elastic_net(theta: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, n
     return np.where(free, strengths[1] / scale, np.inf), slopes @ strengths
 
 
-def at_optimum(passes: Passes, dense: Dense) -> np.ndarray | None:
+def at_optimum(passes: Passes, whole: Dense) -> np.ndarray | None:
     """A linear model's exact prior, if it is at the optimum of its own penalty or else of some elastic net."""
-    own = None if passes.model.penalty is None else _of_penalty(passes, passes.model.penalty)
-    read = list(map(_elastic_net, passes.tensors, passes.split(dense.gradient)))
-    scale = passes.dispersion if passes.model.family.dispersion_power else 1
-    for prior, slopes in (np.hstack(read),) if own is None else (own, np.hstack(read)):
-        unbalanced = dense.gradient + slopes
-        if unbalanced @ dense.inverse(prior) @ unbalanced / 2 <= _NEAR_OPTIMUM * scale + passes.fit.rounding:
+    model, scale = passes.model, passes.dispersion if passes.model.family.dispersion_power else 1
+    candidates: list[Any] = [np.hstack(list(map(_elastic_net, passes.tensors, passes.split(whole.gradient))))]
+    if (model.penalty is not None or model.forward.is_linear) and (own := _of_penalty(passes, model.penalty)):
+        # A zero that the loss pulls at was pruned. One that it doesn't is a coefficient like any other.
+        pulled = whole.gradient**2 > 1e-12 * scale * np.diag(whole.matrix)
+        candidates.insert(0, (np.where(pulled, _with_zeros_held(passes, own[0]), own[0]), own[1]))
+    for prior, slopes in candidates:
+        unbalanced = whole.gradient + slopes
+        if unbalanced @ whole.inverse(prior) @ unbalanced / 2 <= _NEAR_OPTIMUM * scale + passes.fit.rounding:
             return prior
     return None

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,7 +58,8 @@ class Spectrum:
     """Eigenvalue-corrected Kronecker factors. Lists have a matrix for each tensor, in its own bases."""
 
     def __init__(self, passes: Passes) -> None:
-        self._passes, self._kept, self._room = passes, dict[int, list[Block]](), _MOST_KEPT_BYTES
+        self._passes, self._kept, self._room = passes, dict[int, tuple[Piece, list[Block]]](), _MOST_KEPT_BYTES
+        self._lock = threading.Lock()
         model, width = passes.model, math.prod(passes.row_shape)
         with passes.running():
             example = passes.example()
@@ -71,6 +73,8 @@ class Spectrum:
         self._bases()
         found = passes.total(lambda piece: self._rotate(piece)[1], passes.pieces(self.rows), "Finding curvature")
         passes.require_finite(found)
+        if self._room < 0 and not passes.data.in_memory:  # A loader's next pass may have other rows in those chunks.
+            self._kept.clear()
         self.curvatures, self.gradients = map(list, zip(*found, strict=True))
         passes.require_curvature(any(each.any() for each in self.curvatures))
         self.thetas = self.turned(passes.tensors)
@@ -98,8 +102,10 @@ class Spectrum:
 
     def _rotate(self, piece: Piece) -> tuple[list[Block], Any]:
         rotated, sums = kronecker.rotate(self._blocks(piece), self._placed)
-        if (size := sum(leaf.nbytes for leaf in jax.tree.leaves(rotated))) <= self._room:
-            self._kept[piece.number], self._room = rotated, self._room - size
+        with self._lock:
+            self._room -= sum(leaf.nbytes for leaf in jax.tree.leaves(rotated))
+            if self._room >= 0:
+                self._kept[piece.number] = piece._replace(x=None), rotated
         return rotated, sums
 
     def turned(self, tensors: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -129,10 +135,11 @@ class Spectrum:
         for _ in range(_MOST_ROUNDS):
 
             def work(piece: Piece, placed: Any = passes.place(inverses)) -> list[Any]:  # noqa: B008
-                rotated = self._kept.get(piece.number) or self._rotate(piece)[0]
+                rotated = self._kept[piece.number][1] if piece.number in self._kept else self._rotate(piece)[0]
                 return kronecker.discounted(rotated, placed, self._sampled(piece))
 
-            before, curvatures = curvatures, passes.total(work, passes.pieces(self.rows), "Discounting rows")
+            pieces = passes.pieces(self.rows) if self._room < 0 else (self._kept[i][0] for i in sorted(self._kept))
+            before, curvatures = curvatures, passes.total(work, pieces, "Discounting rows")
             passes.require_finite(curvatures)
             settled, inverses = explained(curvatures) >= 0.97 * explained(before), inverted()
             if settled:

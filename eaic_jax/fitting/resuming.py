@@ -48,7 +48,7 @@ def _filled(like: Member, arrays: Mapping[str, Any]) -> Member:
 
 
 def _same(stored: Any, now: Any) -> bool:
-    return math.isclose(stored, now, rel_tol=1e-5) if isinstance(now, float) else stored == now
+    return math.isclose(stored, now, abs_tol=1e-4) if isinstance(now, float) else stored == now
 
 
 class Keeper:

@@ -1,13 +1,10 @@
 """Running a population's members, in groups, on the devices at hand."""
 
-import dataclasses
 import functools
-import hashlib
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import jax
@@ -16,15 +13,14 @@ import optax
 
 from eaic_jax.core.batch import numbered
 from eaic_jax.core.data import Data
-from eaic_jax.core.errors import EAICError, running_users_code, whole_number
+from eaic_jax.core.errors import EAICError, whole_number
 from eaic_jax.core.files import Location
 from eaic_jax.core.meshes import is_on_mesh, local, put
 from eaic_jax.core.model import Model
 from eaic_jax.core.placement import Placement
 from eaic_jax.core.progress import progress
-from eaic_jax.counting.counts import count
 from eaic_jax.counting.grid import Grid, make_grid
-from eaic_jax.fitting import steps
+from eaic_jax.fitting import identity
 from eaic_jax.fitting.feeds import Feed, make_feed
 from eaic_jax.fitting.groups import Group, free_memory, most_that_fit, split_evenly
 from eaic_jax.fitting.history import History, record
@@ -55,10 +51,6 @@ class Settings(NamedTuple):
         return cls(optimizer, whole_number("epochs", epochs), batch_size, grid, group_size, checkpoint)
 
 
-def _digest(value: bytes) -> str:
-    return hashlib.sha256(value).hexdigest()
-
-
 class _Trainer:
     def __init__(self, entries: dict[str, Entry], data: Data, settings: Settings, fold_of: np.ndarray | None) -> None:
         self.given, self.data, self.settings = entries, data, settings
@@ -83,37 +75,15 @@ class _Trainer:
         return self.keeper.epochs(name) if self.keeper else 0
 
     def _described(self, fold_of: np.ndarray | None) -> dict[str, dict[str, Any]]:
-        """What makes each member the one that a checkpoint holds."""
-        seen, grid, mesh = self.data.observations, self.settings.grid, self.placement.mesh
+        grid = self.settings.grid
         common = {
-            "the data": [str(each) for each in dataclasses.astuple(seen)[: None if self.data.in_memory else 5]],
+            "the data": identity.of_data(self.data),
             "the number of steps in an epoch": self.feed.steps,
             "the threshold": [float(grid.values), grid.relative],
-            "the dealing of the folds": None if fold_of is None else _digest(fold_of.tobytes()),
+            "the dealing of the folds": None if fold_of is None else identity.digest(fold_of.tobytes()),
         }
-        # The program's text is stable only for one set of libraries and devices.
-        versions = [f"{name} {version(name)}" for name in ("eaic-jax", "jax", "flax", "optax")]
-        setting = ", ".join([*versions, self.placement.devices[0].platform, str(mesh and dict(mesh.shape))])
-        texts, sigmas, described = {}, {}, {}
-        for name, entry in self.entries.items():
-            recipe = self.keys[name][0]
-            if self.keys[name] not in texts:
-                with running_users_code("A training step"):
-                    member = jax.tree.map(
-                        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype),
-                        steps.start.eval_shape(recipe, False, entry.member()),
-                    )
-                    text = steps.step.lower(recipe, member, self.example(), 1.0).as_text()
-                texts[self.keys[name]] = _digest(text.encode()), [list(each.shape) for each in jax.tree.leaves(member)]
-            if entry.seed not in sigmas:
-                sigmas[entry.seed] = count(entry.model).sigma
-            described[name] = common | {
-                "the penalty": [np.asarray(leaf).tolist() for leaf in jax.tree.leaves(entry.model.penalty)],
-                "the shape of the model or the optimizer": texts[self.keys[name]][1],
-                "the start": sigmas[entry.seed],
-                f"the model or the optimizer under {setting}": texts[self.keys[name]][0],
-            }
-        return described
+        members = identity.of_members(self.entries, self.keys, self.example(), self.placement)
+        return {name: common | own for name, own in members.items()}
 
     def _shared_out(self, recipe: Recipe, names: list[str]) -> Sequence[Sequence[str]]:
         placement, most = self.placement, self.settings.group_size

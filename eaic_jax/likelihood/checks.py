@@ -92,5 +92,5 @@ def check_evaluation_mode(
         raise EAICError(f"The model's output changes with the random key, so dropout or noise is still on. {fix}")
     raise EAICError(
         "A row's output changes with the other rows of its batch, as with BatchNorm in training mode. "
-        f"{fix} If rows are meant to interact, give a batch_size that holds all of them."
+        f"{fix} If rows are meant to interact, give a batch_size that holds all of them; curvature can't be found then."
     )

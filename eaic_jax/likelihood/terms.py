@@ -130,10 +130,15 @@ def log_likelihood(
     batch = Batch(x, y, weights, like_y("offset", offset), like_y("trials", trials))
     if dispersion is not None and not family.dispersions:
         raise EAICError(f"The {family.name} family has no dispersion. Leave dispersion= out.")
+    return pointwise(family, jnp.asarray(model.predict(x)), batch, dispersion)
+
+
+def pointwise(family: Family, output: jax.Array, batch: Batch, dispersion: Any) -> jax.Array:
+    """Each observation's log-likelihood. With no dispersion, at the best one for this batch."""
     if dispersion is not None and family.coupled:
         family = family.with_dispersion(jnp.asarray(dispersion, float))
-    loss = losses(family, predictor(family, jnp.asarray(model.predict(x)), batch), batch)
-    observed, constant = spread_out(family, batch).astype(y.dtype), constants(family, batch)
+    loss = losses(family, predictor(family, output, batch), batch)
+    observed, constant = spread_out(family, batch).astype(batch.y.dtype), constants(family, batch)
     if family.has_remainder:
         given = precisions(family, batch), observed
         if dispersion is None:

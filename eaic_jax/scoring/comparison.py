@@ -7,7 +7,7 @@ import numpy as np
 
 from eaic_jax.adapters.statsmodels_results import from_statsmodels, is_statsmodels
 from eaic_jax.core.data import Data, as_data
-from eaic_jax.core.errors import EAICError, concerning, one_of
+from eaic_jax.core.errors import EAICError, concerning, one_of, some_of
 from eaic_jax.core.fitted import Fitted
 from eaic_jax.core.model import Model, as_model
 from eaic_jax.core.progress import progress
@@ -60,23 +60,31 @@ def _add_held_out(candidate: Candidate, model: Model, test: Data, batch_size: in
 
 def _add_left_out(candidates: Mapping[str, Candidate], trained: Mapping[str, tuple[Model, Data]]) -> list[str]:
     """Adds "loo" and "leverage" to every candidate or, if that fails, to none. Returns the notes."""
-    found, scores = {}, {name: each.score for name, each in candidates.items() if each.score}
+    found = {}
     with progress("Leaving rows out", len(trained)) as advance:
         for name, (model, data) in trained.items():
             if candidates[name].flag != ZERO_RESIDUAL:
                 with concerning(f"Model {name!r}"):
-                    found[name] = loo(model, data)
+                    found[name] = loo(model, data), data.observations
             advance(1)
-    if found and not any(np.isfinite(result.log_likelihood) for result in found.values()):
+    valid = {name: result for name, (result, _) in found.items() if np.isfinite(result.log_likelihood)}
+    if found and not valid:
         raise EAICError("every model has a row with no valid prediction once it is left out. Choose another by=.")
-    for name, result in found.items():
-        candidate, scored = candidates[name], scores[name]
-        # As a change from the score's own terms, which may hold a correction for a transformed response.
-        terms = -2 * (result.pointwise - result.training_pointwise + scored.pointwise)
+    for name, result in valid.items():
+        candidate, terms = candidates[name], -2 * result.pointwise
+        if candidate.score and trained[name][1].origin.transform:  # With any correction that its own terms have.
+            terms = terms + 2 * (result.training_pointwise - candidate.score.pointwise)
         candidate.values.update(loo=float(terms.sum()), leverage=result.leverage)
-        candidate.pointwise["loo"] = (scored.observations, terms)
-    doubtful = sum(not result.reliable for result in found.values())
-    return [f"{HIGH_LEVERAGE_NOTE} Here that is {doubtful:,} of {len(found):,}."] * bool(doubtful)
+        candidate.pointwise["loo"] = (found[name][1], terms)
+    notes = []
+    if doubtful := sum(not result.reliable for result in valid.values()):
+        notes.append(f"{HIGH_LEVERAGE_NOTE} Here that is {doubtful:,} of {len(valid):,}.")
+    if invalid := [name for name in found if name not in valid]:
+        notes.append(
+            f"Not ranked, though any may be the best: {some_of(invalid)}. Each has a row with no valid prediction once "
+            "it is left out, as when that row alone fits a parameter. Use cross_validate, or another by=."
+        )
+    return notes
 
 
 def compare(
