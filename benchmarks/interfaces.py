@@ -5,7 +5,7 @@ import resource
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +17,17 @@ GRID = np.geomspace(1e-3, 3, 97)
 FORMULA = "y ~ a + b + region"
 
 
-def values(size, dtype="float32", zeros=0.0, seed=0):
+@cache
+def _block(dtype, zeros, seed):
     import ml_dtypes  # noqa: F401 - It names bfloat16.
 
     rng = np.random.default_rng(seed)
     block = rng.standard_normal(1_000_003, np.float32) * (rng.random(1_000_003) >= zeros)
-    return np.resize(block.astype(dtype), size)
+    return block.astype(dtype)
+
+
+def values(size, dtype="float32", zeros=0.0, seed=0):
+    return np.resize(_block(dtype, zeros, seed)[: np.prod(size)], size)
 
 
 def tensors(count, seed=0):

@@ -9,10 +9,12 @@ import numpy as np
 
 from eaic_jax.core.display import Result, Table, frame
 from eaic_jax.core.errors import EAICError
+from eaic_jax.core.meshes import is_on_mesh, to_host
 from eaic_jax.core.model import Model, as_model
 from eaic_jax.counting.counts import count_tensors
 from eaic_jax.counting.grid import make_grid
-from eaic_jax.scoring.masks import Measures, keeps, make_variants, masked
+from eaic_jax.counting.limits import limit_bits, wide_type
+from eaic_jax.scoring.masks import keeps, make_variants, masked
 from eaic_jax.tensors.named import named_tensors
 from eaic_jax.tensors.selection import Patterns
 
@@ -59,27 +61,53 @@ class Row(Result):
         return [Table("Threshold", {name: [value] for name, value in self.to_dict().items()})]
 
 
+_BLOCK = 2**16
+_WORTH_A_PROGRAM = 2**22
+
+
 @jax.jit
-def _apply(leaves: list[Any], measures: Measures, limits: jax.Array) -> dict[int, Any]:
-    """Each pruned leaf as a sweep evaluates it, and how many of its values are kept."""
-    left = masked(leaves, measures, limits)
-    return {position: (left[position], keep.sum()) for position, keep in keeps(leaves, measures, limits).items()}
+def _on_device(leaf: jax.Array, measure: Any, limits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A pruned leaf as a sweep evaluates it, and how many of its values are kept."""
+    return masked([leaf], {0: measure}, limits)[0], keeps([leaf], {0: measure}, limits)[0].sum()
+
+
+def _on_host(leaf: np.ndarray, measure: np.ndarray, limit: np.ndarray) -> tuple[np.ndarray, int]:
+    """The same comparison of bits, in blocks that fit the cache, with nothing to compile."""
+    left, kept = np.empty(leaf.shape, leaf.dtype), 0
+    integers = np.dtype(f"i{leaf.itemsize}")
+    values, results, measure = leaf.reshape(-1).view(integers), left.reshape(-1).view(integers), measure.reshape(-1)
+    for start in range(0, leaf.size, _BLOCK):
+        part = slice(start, start + _BLOCK)
+        keep = np.abs(measure[part].astype(wide_type(measure.dtype), copy=False)).view(limit.dtype) > limit
+        np.multiply(values[part], keep, out=results[part])
+        kept += np.count_nonzero(keep)
+    return left, int(kept)
+
+
+def _pruned_leaf(leaf: Any, measure: Any, h: np.ndarray) -> tuple[Any, int]:
+    """Tensor by tensor, since one program for thousands of them would take minutes to compile."""
+    if isinstance(leaf, jax.Array) and (is_on_mesh(leaf) or leaf.size >= _WORTH_A_PROGRAM):
+        _, measures, limits, _ = make_variants(
+            [0], [leaf if measure is None else measure], measure is None, h[None, None]
+        )
+        left, kept = _on_device(leaf, measures[0], limits[0])
+        return left, int(kept)
+    values = np.asarray(leaf)
+    measure = values if measure is None else to_host(measure)
+    left, kept = _on_host(values, measure, limit_bits(h, measure.dtype))
+    if isinstance(leaf, jax.Array):
+        return jax.device_put(left, leaf.sharding if leaf.committed else None), kept
+    return float(left) if type(leaf) is float else left, kept
 
 
 def _pruned(model: Model, rule: Rule) -> tuple[Model, int]:
-    given, structure = jax.tree.flatten(model.params)
-    leaves = [np.asarray(leaf) if isinstance(leaf, float) else leaf for leaf in given]
-    arrays = rule.importance or [leaves[position] for position in rule.positions]
-    _, measures, limits, _ = make_variants(rule.positions, arrays, not rule.importance, rule.thresholds[:, None])
-    kept = 0
+    (leaves, structure), total = jax.tree.flatten(model.params), 0
+    measures = rule.importance or [None] * len(rule.positions)
     with jax.enable_x64(True), jax.set_mesh(None):  # For float64 leaves, and for counts past 2^31.
-        for position, (leaf, count) in _apply(leaves, measures, limits[0]).items():
-            was = given[position]
-            given[position] = (
-                leaf if isinstance(was, jax.Array) else float(leaf) if type(was) is float else np.array(leaf)
-            )
-            kept += int(count)
-    return model.replace(params=structure.unflatten(given)), kept
+        for position, measure, h in zip(rule.positions, measures, rule.thresholds, strict=True):
+            leaves[position], kept = _pruned_leaf(leaves[position], measure, np.asarray(h))
+            total += kept
+    return model.replace(params=structure.unflatten(leaves)), total
 
 
 def _by_row(model: Model, row: Row) -> Model:
