@@ -65,7 +65,7 @@ def table(count):
 def on_tensors(verb, make, in_jax, size, _):
     import jax
 
-    tree = jax.device_put(make(size)) if in_jax else make(size)
+    tree = jax.block_until_ready(jax.device_put(make(size))) if in_jax else make(size)
     return partial(verb, eaic.from_function(np.dot, tree, "gaussian"))
 
 

@@ -88,3 +88,8 @@ repr(eaic_jax.score(model, eaic_jax.Data([1, 2, 3], [1, 3, 2])))
 print(jax.config.values == before, [name for name in ("flax", "pandas", "matplotlib") if name in sys.modules])
 """
     assert oracles.run_python(code) == "True []"
+
+
+def test_a_log_axis_without_zero_starts_near_the_first_threshold():
+    counts = eaic.count({"w": np.arange(9.0)}, h=np.geomspace(0.0014, 0.14, 8))
+    assert 0.001 < eaic.plot(counts).axes[0].get_xlim()[0] < 0.0014

@@ -52,7 +52,9 @@ def logarithmic(axes: Axes, values: Any) -> None:
     if len(positive) and positive.max() > 30 * positive.min():
         linear_below = 10 ** np.floor(np.log10(max(positive.min(), positive.max() / 300)))
         axes.set_xscale("symlog", linthresh=linear_below, linscale=1)
-        axes.set_xlim(-0.15 * linear_below if values.min() < linear_below else None, 1.3 * positive.max())
+        axes.set_xlim(
+            -0.15 * linear_below if values.min() < linear_below else positive.min() / 1.3, 1.3 * positive.max()
+        )
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
 
 

@@ -158,12 +158,13 @@ def compare(
 
     candidates: dict[str, Candidate] = {}
     scores: dict[str, Score] = {}
+    firsts: dict[Any, tuple[str, Score]] = {}
     with progress("Comparing", len(models)) as advance:
         for name, entry in models.items():
             with concerning(f"Model {name!r}"):
                 candidates[name] = candidate(name, entry)
             if latest := candidates[name].score:
-                refuse_unlike(scores, name, latest)
+                refuse_unlike(firsts, name, latest)
                 scores[name] = latest
             advance(1)
     notes = list(dict.fromkeys(note for each in scores.values() if each.origin for note in each.origin.notes))

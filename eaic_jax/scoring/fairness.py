@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.score import Score
@@ -41,21 +42,20 @@ def _difference(first: Score, other: Score) -> str | None:
     return None
 
 
-def refuse_unlike(earlier: Mapping[str, Score], name: str, score: Score) -> None:
-    """Against the first of each sort, since a score from `from_values` says too little to stand for the rest."""
-    sorts = {
-        (s.observations is None, s.n is None, bool(s.origin and s.origin.rows)): n
-        for n, s in reversed([*earlier.items()])
-    }
-    for first in sorts.values():
-        if _difference(earlier[first], score) and (
-            cause := _difference(*map(on_columns_scale, (earlier[first], score)))
-        ):
+def refuse_unlike(firsts: dict[Any, tuple[str, Score]], name: str, score: Score) -> None:
+    """Against the first of each sort, since a score from `from_values` says too little to stand for the rest.
+
+    `firsts` keeps those from call to call.
+    """
+    for first, earlier in firsts.values():
+        if _difference(earlier, score) and (cause := _difference(*map(on_columns_scale, (earlier, score)))):
             advice = next((f" {text}" for words, text in _ADVICE.items() if words in cause), "")
             raise EAICError(
                 f"{first!r} and {name!r} can't be compared: {cause}. Criteria compare models of the "
                 f"same observations, with the same response, weights and kind of likelihood.{advice}"
             )
+    sort = score.observations is None, score.n is None, bool(score.origin and score.origin.rows)
+    firsts.setdefault(sort, (name, score))
 
 
 def to_correct(scores: Mapping[str, Score]) -> list[str]:
