@@ -18,13 +18,13 @@ from .curvature.left_out import loo as loo
 from .curvature.results import DegreesOfFreedom as DegreesOfFreedom
 from .curvature.results import LeaveOneOut as LeaveOneOut
 from .curvature.saliencies import saliency as saliency
+from .fitting.loading import load as load
 from .fitting.penalties import L1 as L1
 from .fitting.penalties import L2 as L2
 from .fitting.penalties import ElasticNet as ElasticNet
 from .fitting.penalties import GroupLasso as GroupLasso
 from .fitting.population import Population as Population
-from .fitting.storage import load as load
-from .fitting.storage import save as save
+from .fitting.saving import save as save
 from .fitting.training import train as train
 from .fitting.validation import cross_validate as cross_validate
 from .fitting.validation_results import CrossValidation as CrossValidation

@@ -51,13 +51,11 @@ def degrees_of_freedom(
     method = method or ("exact" if quick else "matrix-free")
     whole = functools.cache(lambda: Dense(passes, observed=False))
     spectrum = functools.cache(lambda: Spectrum(passes))
-    found = priors.given(passes, prior)
-    found = priors.at_optimum(passes, whole()) if found is None and linear else found
-    found = priors.spread(passes, priors.matched(spectrum())) if found is None else found
+    found, precisions, _ = priors.find(passes, prior, whole if linear else None, spectrum)
     if method == "exact":
         free = np.flatnonzero(np.isfinite(found))
         value, error = float(hat_trace(whole().matrix[np.ix_(free, free)], found[free])), 0.0
     else:
         traces = probed_traces(passes, spectrum(), found, probes)
         value, error = float(traces.mean()), float(traces.std(ddof=1) / math.sqrt(probes))
-    return DegreesOfFreedom(value, error, passes.k, method, passes.named(priors.by_tensor(passes, found)))
+    return DegreesOfFreedom(value, error, passes.k, method, passes.named(precisions))

@@ -46,17 +46,11 @@ def loo(model: Model, data: Data, *, prior: Penalty | None = None) -> LeaveOneOu
     passes = Passes(as_model(model), as_data(data))
     if passes.fit.zero_residual:
         raise EAICError(ZERO_RESIDUAL_NOTE)
-    known, exact = priors.given(passes, prior), False
-    if dense.fits(passes) and passes.is_linear():
-        curvature = Dense(passes, observed=True)
-        known = priors.at_optimum(passes, curvature) if known is None else known
-        exact = known is not None and prior is None and model.family == Gaussian() and bool(np.isfinite(known).all())
-        known = priors.spread(passes, priors.matched(Spectrum(passes))) if known is None else known
-        precisions, step = priors.by_tensor(passes, known), curvature.stepper(known)
-    else:
-        curvature = Spectrum(passes)
-        precisions = priors.matched(curvature) if known is None else priors.by_tensor(passes, known)
-        step = curvature.stepper(precisions)
+    linear = dense.fits(passes) and passes.is_linear()
+    whole, spectrum = functools.cache(lambda: Dense(passes, observed=True)), functools.cache(lambda: Spectrum(passes))
+    found, precisions, at_optimum = priors.find(passes, prior, whole if linear else None, spectrum)
+    curvature = whole() if linear else spectrum()
+    step = curvature.stepper(found if linear else precisions)
 
     def left_out(piece: Piece) -> tuple[np.ndarray, float, float]:
         output = passes.output(piece)
@@ -75,6 +69,6 @@ def loo(model: Model, data: Data, *, prior: Penalty | None = None) -> LeaveOneOu
         metrics={metric: float(measures.sum() / fit.amount)} if metric and np.isfinite(pointwise).all() else {},
         training_pointwise=read_only(training),
         leverage=float(np.clip(sum(leverages) / (sum(weights) or 1), 0, 1)),
-        exact=exact,
+        exact=at_optimum and model.family == Gaussian() and bool(np.isfinite(found).all()),
         prior=passes.named(precisions),
     )

@@ -4,6 +4,7 @@ A prior is a precision for each parameter, on the scale of the summed loss, in o
 weight that is held at zero.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -36,7 +37,7 @@ def _binned(curvature: np.ndarray, gradient: np.ndarray, theta: np.ndarray) -> n
     return np.stack([sums[0] / np.maximum(counts, 1), *sums[1:]])
 
 
-def matched(spectrum: Spectrum) -> np.ndarray:
+def _matched(spectrum: Spectrum) -> np.ndarray:
     """For each tensor, the ridge under which a Newton step would leave the training loss as it is.
 
     A weaker one would fit the data better than training did, and a stronger one worse. At the optimum of an L2
@@ -55,10 +56,6 @@ def matched(spectrum: Spectrum) -> np.ndarray:
 
 def _with_zeros_held(passes: Passes, prior: np.ndarray) -> np.ndarray:
     return np.where(passes.joined(passes.tensors) == 0, np.inf, prior)
-
-
-def spread(passes: Passes, by_tensor: np.ndarray) -> np.ndarray:
-    return _with_zeros_held(passes, np.repeat(by_tensor, [tensor.size for tensor in passes.tensors]))
 
 
 def by_tensor(passes: Passes, prior: np.ndarray) -> np.ndarray:
@@ -92,7 +89,7 @@ def _of_penalty(passes: Passes, penalty: Penalty | None) -> tuple[np.ndarray, np
     return np.where(held, np.inf, np.maximum(prior, 0)), gradient
 
 
-def given(passes: Passes, penalty: Any) -> np.ndarray | None:
+def _given(passes: Passes, penalty: Any) -> np.ndarray | None:
     """The prior that the caller names. Or a GLM's own, if it is too large for a check that it is at its optimum."""
     if penalty is None and (dense.fits(passes) or not passes.model.forward.is_linear):
         return None
@@ -115,7 +112,7 @@ def _elastic_net(theta: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, n
     return np.where(free, strengths[1] / scale, np.inf), slopes @ strengths
 
 
-def at_optimum(passes: Passes, whole: Dense) -> np.ndarray | None:
+def _at_optimum(passes: Passes, whole: Dense) -> np.ndarray | None:
     """A linear model's exact prior, if it is at the optimum of its own penalty or else of some elastic net."""
     model, scale = passes.model, passes.dispersion if passes.model.family.dispersion_power else 1
     candidates: list[Any] = [np.hstack(list(map(_elastic_net, passes.tensors, passes.split(whole.gradient))))]
@@ -128,3 +125,16 @@ def at_optimum(passes: Passes, whole: Dense) -> np.ndarray | None:
         if unbalanced @ whole.inverse(prior) @ unbalanced / 2 <= _NEAR_OPTIMUM * scale + passes.fit.rounding:
             return prior
     return None
+
+
+def find(
+    passes: Passes, penalty: Any, whole: Callable[[], Dense] | None, spectrum: Callable[[], Spectrum]
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The prior, its value for each tensor, and whether the model is at its optimum. `whole` is for a linear model."""
+    prior, at_optimum = _given(passes, penalty), False
+    if prior is None and whole:
+        at_optimum = (prior := _at_optimum(passes, whole())) is not None
+    if prior is not None:
+        return prior, by_tensor(passes, prior), at_optimum
+    each = _matched(spectrum())
+    return _with_zeros_held(passes, np.repeat(each, [tensor.size for tensor in passes.tensors])), each, False

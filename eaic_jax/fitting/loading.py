@@ -1,8 +1,5 @@
-"""`save` and `load`: Models' arrays as a safetensors file."""
+"""`load`: a checkpoint's arrays, put into Models."""
 
-import functools
-import json
-import os
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -10,107 +7,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from jax.sharding import Mesh
 
 from eaic_jax.core.errors import EAICError, concerning, reading, some_of
-from eaic_jax.core.files import Location, is_location, replacing
-from eaic_jax.core.meshes import is_key, put, to_host
-from eaic_jax.core.model import Model, as_model
-from eaic_jax.core.processes import from_everyone
-from eaic_jax.counting.pieces import are_shared
-from eaic_jax.fitting import penalties
+from eaic_jax.core.files import Location, is_location
+from eaic_jax.core.meshes import is_key, put
+from eaic_jax.core.model import Model
 from eaic_jax.fitting.population import Population
-from eaic_jax.tensors.checkpoints import OWN_KEY, OWN_VERSION, Checkpoint
+from eaic_jax.fitting.saving import PENALTIES, STATE, as_plain, as_stored_model, by_name
+from eaic_jax.tensors.checkpoints import Checkpoint
 from eaic_jax.tensors.matching import match_names
-from eaic_jax.tensors.named import is_parameter, leaf_names
+from eaic_jax.tensors.named import is_parameter
 from eaic_jax.tensors.selection import components
 from eaic_jax.tensors.sources import checkpoints_of, choose
-
-_STATE = "__state__."
-_PENALTIES = {kind.__name__: kind for kind in (penalties.L1, penalties.L2, penalties.ElasticNet, penalties.GroupLasso)}
-
-
-def _named(tree: Any, prefix: str = "") -> dict[str, Any]:
-    leaves = jax.tree.leaves(tree)
-    named = {prefix + name: leaf for name, leaf in zip(leaf_names(tree), leaves, strict=True)}
-    if len(named) < len(leaves):
-        raise EAICError("Two of this model's arrays have the same dotted name. Rename one.")
-    return named
-
-
-def _plain(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
-
-
-def _described(penalty: Any) -> dict[str, Any] | None:
-    if type(penalty) not in _PENALTIES.values():
-        return None if penalty is None else {"kind": "custom"}
-    options = {name: v if v is None or isinstance(v, tuple) else float(v) for name, v in vars(penalty).items()}
-    return {"kind": type(penalty).__name__, "options": options}
-
-
-def _packed(model: Model) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    model = as_model(model)
-    state = _named(model.state, _STATE)
-    arrays = {
-        name: np.asarray(to_host(_plain(leaf)), order="C") for name, leaf in (_named(model.params) | state).items()
-    }
-    return arrays, {
-        "family": model.family.label,
-        "dispersions": model.family.dispersions,
-        "penalty": _described(model.penalty),
-        "state": [name for name, array in arrays.items() if name in state or not is_parameter(array)],
-    }
-
-
-def _packed_together(models: Mapping[str, Model]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    if not models or not all(isinstance(name, str) for name in models):
-        raise EAICError("save needs a Model, or a mapping to Models from at least one name, all of them text.")
-    arrays, members = {}, []
-    for number, (name, model) in enumerate(models.items()):
-        with concerning(f"Model {name!r}"):
-            own, record = _packed(_usable(model))
-        arrays |= {f"{number}/{key}": array for key, array in own.items()}
-        record |= models.record(name) if isinstance(models, Population) else {}
-        members.append(record | {"name": name, "diverged": model.diverged})
-    return arrays, {"members": members}
-
-
-def _usable(model: Any) -> Model:
-    return as_model(model.replace(diverged=False) if isinstance(model, Model) else model)
-
-
-def save(models: Model | Mapping[str, Model], path: Location) -> None:
-    """Write a Model, a population or any mapping of names to Models as one safetensors file.
-
-    It replaces any file at `path` only once it is whole. Parameters have the names that `parameters` gives, and other
-    state goes under "__state__.". The forward is code, so it is not stored: `load` takes it from `like`.
-    """
-    several = isinstance(models, Mapping)
-    arrays, record = _packed_together(models) if several else _packed(models)
-    write = functools.partial(_write, arrays, {"version": OWN_VERSION if several else 1} | record, path)
-    if are_shared(jax.tree.leaves(list(models.values()) if several else models)):
-        from_everyone(lambda: None if jax.process_index() else write())
-    else:
-        write()
-
-
-def _write(arrays: dict[str, np.ndarray], record: dict[str, Any], path: Location) -> None:
-    with replacing(path) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode
-        try:
-            safetensors.numpy.save_file(arrays, partial, {"format": "flax", OWN_KEY: json.dumps(record)})
-        except safetensors.SafetensorError as error:
-            raise EAICError(f"Can't write {os.fspath(path)}: {error}") from error
-        partial.chmod(mode)  # The library makes its file private, whatever the umask.
 
 
 def _as_leaf(name: str, tensor: Any, leaf: Any) -> Any:
     """The stored values in their own dtype, as the kind of array that `like` has there."""
-    if tuple(tensor.shape) != np.shape(_plain(leaf)):
-        raise EAICError(f"{name!r} has shape {tuple(tensor.shape)} in the file, but {np.shape(_plain(leaf))} in like=.")
+    if tuple(tensor.shape) != np.shape(as_plain(leaf)):
+        raise EAICError(
+            f"{name!r} has shape {tuple(tensor.shape)} in the file, but {np.shape(as_plain(leaf))} in like=."
+        )
     array = np.asarray(tensor) if not isinstance(tensor, np.ndarray) else tensor.copy()
     if is_key(leaf):
         return jax.random.wrap_key_data(jax.device_put(array), impl=jax.random.key_impl(leaf))
@@ -132,16 +49,16 @@ def _made(leaf: Any) -> Any:
 
 
 def _filled(tree: Any, found: dict[str, Any], prefix: str = "") -> Any:
-    named = _named(jax.tree.map(_made, tree), prefix)
+    named = by_name(jax.tree.map(_made, tree), prefix)
     leaves = [_as_leaf(name, found[name], leaf) if name in found else leaf for name, leaf in named.items()]
     return jax.tree.structure(tree).unflatten(leaves)
 
 
-def _by_name(
+def _matched(
     checkpoint: Checkpoint, like: Model, rename: Mapping[str, str]
 ) -> tuple[dict[str, Any], list[str], list[str]]:
     """Tensors under like's names, the names that the file lacks, and the file's parameters that like lacks."""
-    params, state = _named(like.params), _named(like.state, _STATE)
+    params, state = by_name(like.params), by_name(like.state, STATE)
     if checkpoint.record:
         stored, wanted = checkpoint.tensors, params | state
         return stored, [name for name in wanted if name not in stored], [name for name in stored if name not in wanted]
@@ -163,7 +80,7 @@ def _by_name(
     home = components(checkpoint.root + next(iter(pairs.values()), ""))
     homes = [f".{'.'.join(home[:depth])}." for depth in range(1, len(home))]
     for name in statistics:
-        ending = renamed(name.removeprefix(_STATE[:-1]).removeprefix(".variables"))
+        ending = renamed(name.removeprefix(STATE[:-1]).removeprefix(".variables"))
         closeness = {
             other: sum(other.startswith(start) for start in homes) for other in others if other.endswith(ending)
         }
@@ -181,20 +98,20 @@ def _penalty(path: Any, described: Any, like: Model) -> Any:
     with reading(path, "a saved Model"):
         if described is None or described["kind"] == "custom":
             return described and like.penalty
-        return _PENALTIES[described["kind"]](**described["options"])
+        return PENALTIES[described["kind"]](**described["options"])
 
 
 def _loaded(checkpoint: Checkpoint, like: Model, rename: Mapping[str, str]) -> Model:
     if (family := checkpoint.record.get("family", like.family.label)) != like.family.label:
         raise EAICError(f"{checkpoint.label} holds a {family} model, but like= is {like.family.label}.")
-    found, lacking, spare = _by_name(checkpoint, like, rename)
+    found, lacking, spare = _matched(checkpoint, like, rename)
     if lacking or spare:
         causes = [f"it lacks {some_of(lacking)}"] * bool(lacking) + [f"like= lacks {some_of(spare)}"] * bool(spare)
         fix = " If only the names differ, give rename=." * bool(lacking and spare and not checkpoint.record)
         raise EAICError(f"{checkpoint.label} doesn't fit like=: {', and '.join(causes)}.{fix}")
     return like.replace(
         params=_filled(like.params, found),
-        state=_filled(like.state, found, _STATE),
+        state=_filled(like.state, found, STATE),
         penalty=_penalty(checkpoint.label, checkpoint.record.get("penalty"), like),
     )
 
@@ -209,7 +126,7 @@ def _loaded_together(checkpoint: Checkpoint, like: Any) -> Mapping[str, Model]:
             if isinstance(like, Mapping) and record["name"] not in like:
                 raise EAICError(f"{checkpoint.label} holds {record['name']!r}, which like= lacks.")
             with concerning(f"Model {record['name']!r}"):
-                own = _usable(like[record["name"]] if isinstance(like, Mapping) else like)
+                own = as_stored_model(like[record["name"]] if isinstance(like, Mapping) else like)
                 model = _loaded(Checkpoint(checkpoint.label, tensors[str(number)], {}, record=record), own, {})
             models[record["name"]] = model.replace(diverged=bool(record["diverged"]))
         return Population.from_records(models, records) if "history" in records[0] else models
@@ -228,10 +145,10 @@ def load(path: Location, like: Model | Mapping[str, Model], *, rename: Mapping[s
     """
     if not is_location(path):
         raise EAICError(f"load needs the path of a checkpoint, but got a {type(path).__name__}.")
-    like = like if isinstance(like, Mapping) else _usable(like)
+    like = like if isinstance(like, Mapping) else as_stored_model(like)
     if not isinstance(rename, Mapping | None):
         raise EAICError(f"rename must be a mapping, such as {{'kernel': 'weight'}}, but is {rename!r}.")
     checkpoint = checkpoints_of(path)[-1]()
     if "members" in checkpoint.record:
         return _loaded_together(checkpoint, like)
-    return _loaded(checkpoint, _usable(like), rename or {})
+    return _loaded(checkpoint, as_stored_model(like), rename or {})
