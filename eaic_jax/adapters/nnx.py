@@ -10,7 +10,7 @@ from flax import nnx
 from eaic_jax.adapters.calling import Call, as_call, surroundings
 from eaic_jax.core.errors import EAICError
 from eaic_jax.core.family import Family, as_family
-from eaic_jax.core.meshes import is_key
+from eaic_jax.core.keys import is_key
 from eaic_jax.core.model import Forward, Model
 from eaic_jax.tensors.named import named_tensors
 

@@ -1,22 +1,24 @@
 """Arrays that lie on a mesh of devices."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from eaic_jax.core.processes import talking
+from eaic_jax.core.keys import as_plain, from_plain, is_key
+from eaic_jax.core.processes import spans_processes, talking
 
 
 def is_on_mesh(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) and isinstance(leaf.sharding, NamedSharding)
 
 
-def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def are_shared(arrays: Sequence[Any]) -> bool:
+    """Whether other processes hold some of them."""
+    return jax.process_count() > 1 and any(is_on_mesh(array) and spans_processes(array.sharding) for array in arrays)
 
 
 def mesh_of(tree: Any) -> Mesh | None:
@@ -40,7 +42,7 @@ def put(leaf: Any, sharding: Any) -> jax.Array:
     """`device_put`, without its check that every process gives the same values, which would send them all."""
     if is_key(leaf) and not sharding.is_fully_addressable:
         with jax.set_mesh(None):
-            return jax.random.wrap_key_data(put(jax.random.key_data(leaf), sharding), impl=jax.random.key_impl(leaf))
+            return from_plain(put(as_plain(leaf), sharding), leaf)
     if sharding.is_fully_addressable or (isinstance(leaf, jax.Array) and not leaf.is_fully_addressable):
         return jax.device_put(leaf, sharding)
     values = np.asarray(leaf)
@@ -59,5 +61,4 @@ def local(leaf: Any) -> Any:
     if not is_key(leaf):
         return to_host(leaf)
     with jax.set_mesh(None):
-        data = to_host(jax.random.key_data(leaf))
-        return jax.random.wrap_key_data(jax.device_put(data), impl=jax.random.key_impl(leaf))
+        return from_plain(jax.device_put(to_host(as_plain(leaf))), leaf)

@@ -8,8 +8,6 @@ import numpy as np
 from jax.core import Tracer
 
 from eaic_jax.core.errors import EAICError
-from eaic_jax.core.meshes import is_on_mesh
-from eaic_jax.core.processes import spans_processes
 from eaic_jax.counting.method import Piece
 from eaic_jax.tensors.stored import Stored
 
@@ -22,11 +20,6 @@ def _shards(array: Any) -> list[Any]:
     if array.sharding.num_devices == 1:
         return [array]
     return [shard.data for shard in array.addressable_shards if shard.replica_id == 0]
-
-
-def are_shared(arrays: Sequence[Any]) -> bool:
-    """Whether other processes hold some of them."""
-    return jax.process_count() > 1 and any(is_on_mesh(array) and spans_processes(array.sharding) for array in arrays)
 
 
 def locate(arrays: Sequence[Any], shared: bool) -> tuple[list[Piece], list[Piece]]:

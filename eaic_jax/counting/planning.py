@@ -51,9 +51,10 @@ def plan(arrays: Sequence[Any], thresholds: int, advance: Callable[[float], None
     if _needs_no_jax(arrays, thresholds):
         pieces = [piece for piece in enumerate(arrays) if piece[1].size]
         return _on_host(pieces, advance, plain.code_histogram, plain.Sorted)
+    from eaic_jax.core.meshes import are_shared
     from eaic_jax.counting import device, host
     from eaic_jax.counting.everywhere import Everywhere
-    from eaic_jax.counting.pieces import are_shared, locate
+    from eaic_jax.counting.pieces import locate
 
     def here() -> list[Method]:
         on_host, on_devices = locate(arrays, shared)

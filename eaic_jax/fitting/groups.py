@@ -11,7 +11,8 @@ import numpy as np
 
 from eaic_jax.core.batch import Batch
 from eaic_jax.core.errors import running_users_code
-from eaic_jax.core.meshes import is_key, local, put, to_host
+from eaic_jax.core.keys import is_key
+from eaic_jax.core.meshes import local, put, to_host
 from eaic_jax.core.placement import Placement
 from eaic_jax.core.tracing import intermediates
 from eaic_jax.fitting import steps

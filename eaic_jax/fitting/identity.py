@@ -13,7 +13,8 @@ import numpy as np
 from eaic_jax.core.batch import Batch
 from eaic_jax.core.data import Data
 from eaic_jax.core.errors import running_users_code
-from eaic_jax.core.meshes import is_key, to_host
+from eaic_jax.core.keys import as_plain
+from eaic_jax.core.meshes import to_host
 from eaic_jax.core.observations import Observations
 from eaic_jax.core.placement import Placement
 from eaic_jax.fitting import steps
@@ -45,7 +46,7 @@ def _start(recipe: Recipe, member: Member) -> jax.Array:
     """One number that any change to a first array moves, however small that array, but that rounding hardly does."""
 
     def of_leaf(place: int, leaf: jax.Array) -> jax.Array:
-        leaf = jnp.nan_to_num((jax.random.key_data(leaf) if is_key(leaf) else leaf).astype("f"), posinf=1, neginf=-1)
+        leaf = jnp.nan_to_num(as_plain(leaf).astype("f"), posinf=1, neginf=-1)
         top = jnp.abs(leaf).max(initial=1e-30)
         phases = sum(jax.lax.broadcasted_iota("f", leaf.shape, axis) * (axis + 1.25) for axis in range(leaf.ndim))
         along = (leaf / top * jnp.cos(phases % 7)).sum() / np.sqrt(max(leaf.size, 1))

@@ -11,10 +11,11 @@ from jax.sharding import Mesh
 
 from eaic_jax.core.errors import EAICError, concerning, reading, some_of
 from eaic_jax.core.files import Location, is_location
-from eaic_jax.core.meshes import is_key, put
+from eaic_jax.core.keys import as_plain, from_plain, is_key
+from eaic_jax.core.meshes import put
 from eaic_jax.core.model import Model
 from eaic_jax.fitting.population import Population
-from eaic_jax.fitting.saving import PENALTIES, STATE, as_plain, as_stored_model, by_name
+from eaic_jax.fitting.saving import PENALTIES, STATE, as_stored_model, by_name
 from eaic_jax.tensors.checkpoints import Checkpoint
 from eaic_jax.tensors.matching import match_names
 from eaic_jax.tensors.named import is_parameter
@@ -30,7 +31,7 @@ def _as_leaf(name: str, tensor: Any, leaf: Any) -> Any:
         )
     array = np.asarray(tensor) if not isinstance(tensor, np.ndarray) else tensor.copy()
     if is_key(leaf):
-        return jax.random.wrap_key_data(jax.device_put(array), impl=jax.random.key_impl(leaf))
+        return from_plain(jax.device_put(array), leaf)
     if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         placed = (
             leaf.committed if isinstance(leaf, jax.Array) else isinstance(getattr(leaf.sharding, "mesh", None), Mesh)

@@ -19,7 +19,7 @@ import numpy as np
 
 from eaic_jax.core.errors import EAICError, reading
 from eaic_jax.core.files import Location, is_location
-from eaic_jax.core.meshes import is_key
+from eaic_jax.core.keys import as_plain, from_plain
 from eaic_jax.core.placement import Placement
 from eaic_jax.core.processes import from_everyone, require_agreement
 from eaic_jax.fitting.groups import Group
@@ -35,13 +35,12 @@ _PATIENCE = 10
 
 def _arrays(member: Member) -> dict[str, Any]:
     leaves = enumerate(leaf if isinstance(leaf, jax.Array) else np.asarray(leaf) for leaf in jax.tree.leaves(member))
-    return {str(i): jax.random.key_data(leaf) if is_key(leaf) else leaf for i, leaf in leaves if leaf.size}
+    return {str(i): as_plain(leaf) for i, leaf in leaves if leaf.size}
 
 
 def _filled(like: Member, arrays: Mapping[str, Any]) -> Member:
     def fill(place: int, leaf: Any) -> Any:
-        found = arrays.get(str(place), leaf)
-        return jax.random.wrap_key_data(found, impl=jax.random.key_impl(leaf)) if is_key(leaf) else found
+        return from_plain(arrays.get(str(place), leaf), leaf)
 
     leaves, structure = jax.tree.flatten(like)
     return structure.unflatten(itertools.starmap(fill, enumerate(leaves)))

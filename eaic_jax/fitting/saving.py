@@ -12,10 +12,10 @@ import safetensors.numpy
 
 from eaic_jax.core.errors import EAICError, concerning
 from eaic_jax.core.files import Location, replacing
-from eaic_jax.core.meshes import is_key, to_host
+from eaic_jax.core.keys import as_plain
+from eaic_jax.core.meshes import are_shared, to_host
 from eaic_jax.core.model import Model, as_model
 from eaic_jax.core.processes import from_everyone
-from eaic_jax.counting.pieces import are_shared
 from eaic_jax.fitting import penalties
 from eaic_jax.fitting.population import Population
 from eaic_jax.tensors.checkpoints import OWN_KEY, OWN_VERSION
@@ -31,10 +31,6 @@ def by_name(tree: Any, prefix: str = "") -> dict[str, Any]:
     if len(named) < len(leaves):
         raise EAICError("Two of this model's arrays have the same dotted name. Rename one.")
     return named
-
-
-def as_plain(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def _described(penalty: Any) -> dict[str, Any] | None:
